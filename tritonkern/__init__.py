@@ -1,0 +1,1 @@
+"""Triton kernels that run GGUF hybrid models on AMD GPUs."""

@@ -1,0 +1,1 @@
+"""What every op stands on: the card record, registration, launching, argument checks and errors."""

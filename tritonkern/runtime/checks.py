@@ -1,0 +1,40 @@
+"""Argument checks for public functions. A message names the argument, what it is and what was expected."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str] | None = None,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a number must match and a string names a size that is free."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if shape is not None and not _fits(value.shape, shape):
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected [{', '.join(map(str, shape))}]")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}, where the other arguments are")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} needs a gradient, but tritonkern is for inference: call it under torch.no_grad()")
+
+
+def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
+    return len(actual) == len(expected) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(actual, expected, strict=True)
+    )
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")

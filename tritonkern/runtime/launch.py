@@ -1,0 +1,63 @@
+"""The one place where kernels are launched, so that launches can also be recorded and compiled ahead."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritonkern.runtime.card import Card, describe
+
+
+class Launch(NamedTuple):
+    """A kernel call that was recorded and not run. `options` holds its constants and Triton's launch options."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+_recording: ContextVar[tuple[Card, list[Launch]] | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording(card: Card) -> Iterator[list[Launch]]:
+    """Collect the launches that ops would make on `card`, and run none. With meta tensors it needs no GPU."""
+    launches: list[Launch] = []
+    token = _recording.set((card, launches))
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
+def card_of(tensor: Tensor) -> Card:
+    """The card that a launcher chooses tiles for."""
+    active = _recording.get()
+    return active[0] if active else describe(tensor.device)
+
+
+def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run `kernel` over `grid`, which may be empty. The kernel's first statement must be `await_inputs()`."""
+    if 0 in grid:
+        return
+    if card.family == "hopper":
+        options["launch_pdl"] = True
+    if active := _recording.get():
+        active[1].append(Launch(kernel, grid, args, options))
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def ceil_pow2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
