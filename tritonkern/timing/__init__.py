@@ -1,0 +1,1 @@
+"""Clocks, statistics, synthetic models and the benchmarks."""
