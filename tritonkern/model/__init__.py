@@ -1,0 +1,1 @@
+"""Models: their files, tokenizers, architectures and generation."""

@@ -1,0 +1,112 @@
+"""A model's metadata and tensors, whether they come from one GGUF file, from several, or from none."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonkern.model.header import Header, TensorInfo, read_header
+from tritonkern.model.streaming import Extent, Streamer
+from tritonkern.runtime.errors import ModelFileError, UnsupportedError
+
+__all__ = ["ModelFile", "TensorInfo", "open_model"]
+
+PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    """`metadata` has GGUF's full keys. `source` makes a tensor's bytes on a device, for `read`."""
+
+    name: str
+    metadata: dict[str, Any] = field(repr=False)
+    tensors: dict[str, TensorInfo] = field(repr=False)
+    source: Callable[[TensorInfo, torch.device], Tensor] = field(repr=False)
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata["general.architecture"]
+
+    def read(self, name: str, device: torch.device | str) -> Tensor:
+        """A fresh copy of the tensor's bytes, uint8 [*shape[:-1], row bytes]. On "meta", nothing is read."""
+        if name not in self.tensors:
+            raise ModelFileError(f"{self.name} has no tensor {name!r}")
+        info, device = self.tensors[name], torch.device(device)
+        if device.type == "meta":
+            return torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
+        return self.source(info, device)
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFile:
+    """Reads and checks the header of a GGUF file, or of every part when `path` is the first part of a split one."""
+    first = Path(path).expanduser()
+    parts = _read_parts(first)
+    metadata = parts[first].metadata
+    if not isinstance(metadata.get("general.architecture"), str):
+        raise ModelFileError(f"{first} is not a model: it has no general.architecture")
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise UnsupportedError(f"{first} has Hadamard-rotated weights (prism.hadamard.*), which are not supported")
+
+    tensors: dict[str, TensorInfo] = {}
+    extents: dict[str, Extent] = {}
+    for part, header in parts.items():
+        absolute, modified = part.absolute(), part.stat().st_mtime_ns
+        for info, offset in header.tensors:
+            if info.name in tensors:
+                raise ModelFileError(f"{part} is damaged: tensor {info.name[:80]!r} occurs twice")
+            tensors[info.name], extents[info.name] = info, Extent(absolute, offset, modified)
+    if len(parts) > 1 and (listed := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise ModelFileError(f"{first} lists {listed} tensors, but its {len(parts)} parts hold {len(tensors)}")
+    return ModelFile(first.name, metadata, tensors, _FileSource(extents))
+
+
+def _read_parts(first: Path) -> dict[Path, Header]:
+    parts = {first: read_header(first)}
+    index, count = _split_position(first, parts[first])
+    if count <= 1:
+        return parts
+    if not (named := PART_NAME.fullmatch(first.name)):
+        expected = f"NAME-{index + 1:05}-of-{count:05}.gguf"
+        raise ModelFileError(f"{first} is part {index + 1} of {count}; to find the others it must be named {expected}")
+
+    def part_path(index: int) -> Path:
+        return first.with_name(f"{named[1]}-{index + 1:05}-of-{count:05}.gguf")
+
+    if index:
+        raise ModelFileError(f"{first} is part {index + 1} of {count}; open the first part, {part_path(0).name}")
+    for index in range(1, count):
+        path = part_path(index)
+        if not path.exists():
+            raise ModelFileError(f"part {index + 1} of {count} is missing: {path}")
+        parts[path] = read_header(path)
+        if _split_position(path, parts[path]) != (index, count):
+            raise ModelFileError(f"{path} is named as part {index + 1} of {count}, but its header says that it is not")
+    return parts
+
+
+def _split_position(path: Path, header: Header) -> tuple[int, int]:
+    """Which part this is, from 0, and how many there are."""
+    index, count = header.metadata.get("split.no", 0), header.metadata.get("split.count", 1)
+    if not isinstance(index, int) or not isinstance(count, int):
+        raise ModelFileError(f"{path} is damaged: split.no and split.count must be integers")
+    return index, count
+
+
+class _FileSource:
+    """Makes its staging buffers at the first read, so that opening a file touches no GPU."""
+
+    def __init__(self, extents: dict[str, Extent]) -> None:
+        self._extents = extents
+        self._streamers: dict[bool, Streamer] = {}
+
+    def __call__(self, info: TensorInfo, device: torch.device) -> Tensor:
+        target = torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
+        if target.is_cuda not in self._streamers:
+            self._streamers[target.is_cuda] = Streamer(pinned=target.is_cuda)
+        self._streamers[target.is_cuda].fill(target.view(-1), self._extents[info.name])
+        return target
