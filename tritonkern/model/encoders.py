@@ -1,0 +1,82 @@
+"""Builds the `tokenizers` pipeline that gives llama.cpp's ids for a GGUF vocabulary."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+from tritonkern.runtime.errors import UnsupportedError
+
+SPACE_MARK = "▁"
+
+
+class PreTokenizer(NamedTuple):
+    """Each pattern in turn cuts the text into words. With `whole_words`, a word that is a token skips the merges."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    adds_bos: bool = False
+
+
+def _words(word: str, digits: str, symbols: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> tuple[str]:
+    """The pattern that GPT-4's tokenizer introduced. Its descendants differ in these three places."""
+    return (rf"{word}|{digits}| ?{symbols}|\s*[\r\n]+|\s+(?!\S)|\s+",)
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_MARKED_WORD = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
+# Tekken cuts camelCase. As in llama.cpp, only ASCII letters have a case.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+
+PRE_TOKENIZERS = {
+    name: rule
+    for names, rule in {
+        "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+        "gpt-2 mpt olmo": PreTokenizer((_GPT2,)),
+        "smollm starcoder refact": PreTokenizer((r"\p{N}", _GPT2)),
+        "dbrx smaug-bpe": PreTokenizer(_words(_WORD, r"\p{N}{1,3}")),
+        "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_words(_WORD, r"\p{N}{1,3}"), True, True),
+        "qwen2 deepseek-r1-qwen": PreTokenizer(_words(_WORD, r"\p{N}")),
+        "qwen35": PreTokenizer(_words(_MARKED_WORD, r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+        "tekken pixtral": PreTokenizer(_words(_CASED_WORD, r"\p{N}", r"[^\s\p{L}\p{N}]+[\r\n/]*"), True, True),
+    }.items()
+    for name in names.split()
+}
+
+
+def find_pre_tokenizer(name: str) -> PreTokenizer:
+    if name not in PRE_TOKENIZERS:
+        known = ", ".join(sorted(PRE_TOKENIZERS))
+        raise UnsupportedError(f"pre-tokenizer {name[:80]!r} is not supported; these are: {known}")
+    return PRE_TOKENIZERS[name]
+
+
+def byte_level_encoder(ids: dict[str, int], merges: Sequence[str], rule: PreTokenizer) -> tokenizers.Tokenizer:
+    """GPT-2's byte pair encoding. A merge is two tokens with a space between them."""
+    halves = (merge.partition(" ") for merge in merges)
+    pairs = [(left, right) for left, _, right in halves if left in ids and right in ids and left + right in ids]
+    encoder = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return encoder
+
+
+def sentencepiece_encoder(ids: dict[str, int], scores: Sequence[float], space_prefix: bool) -> tokenizers.Tokenizer:
+    """SentencePiece joins the neighbours that make the best-scoring token, so every way to cut a token is a merge."""
+    # A tie goes to the leftmost pair. In a run of one character, that is the pair with the longest left half.
+    ranked = sorted(
+        (-scores[index], -cut, token[:cut], token[cut:])
+        for token, index in ids.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    )
+    encoder = tokenizers.Tokenizer(models.BPE(ids, [merge[2:] for merge in ranked], byte_fallback=True))
+    prefix = [normalizers.Prepend(SPACE_MARK)] if space_prefix else []
+    encoder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
+    return encoder
