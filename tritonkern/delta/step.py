@@ -1,0 +1,135 @@
+"""The delta rule's step: a few tokens a sequence, with one read and one write of the state."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.delta import tiles
+from tritonkern.delta.gates import SHRINK, inverse_norm, key_head_of, load_decay_constants, log_decay_and_rate
+from tritonkern.recurrent.pool import (
+    ENTRY_TAIL,
+    PART,
+    POOL_SCALARS,
+    add_update,
+    find_slot,
+    note_update,
+    pool_arguments,
+    replay_updates,
+)
+from tritonkern.recurrent.sequences import packed, token_rows
+from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
+from tritonkern.runtime.primitives import LOG2_E, await_inputs, narrow
+
+# The alignment of the inputs must not choose the code, or it could change the order of a sum.
+_INPUTS = [name + suffix for name in ("q", "k", "v", "g", "beta") for suffix in ("", "_stride")]
+
+
+@triton.jit(do_not_specialize=[*POOL_SCALARS, *_INPUTS])
+def delta_step_kernel(
+    states: tl.tensor, record: tl.tensor, slots: tl.tensor, accepted: tl.tensor,
+    state_stride: tl.tensor, record_stride: tl.tensor, pool_size: tl.tensor, capacity: tl.tensor, limit: tl.tensor,
+    speculative: tl.tensor,
+    q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
+    g: tl.tensor, g_stride: tl.tensor, beta: tl.tensor, beta_stride: tl.tensor,
+    A: tl.tensor, dt_bias: tl.tensor, o: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, TILED: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program owns PART values of one head's state."""
+    await_inputs()
+    parts: tl.constexpr = (VALUE_DIM + PART - 1) // PART
+    row, part = tl.program_id(0) // (HEADS * parts), tl.program_id(0) % (HEADS * parts)
+    head = part // parts
+    p, n = part % parts * PART + tl.arange(0, PART), tl.arange(0, BLOCK_KEY)
+    has_p, has_n = p < VALUE_DIM, n < KEY_DIM
+    channels, keys = head * VALUE_DIM + p, key_head_of(head, HEADS, KEY_HEADS, TILED) * KEY_DIM + n
+
+    slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
+    stored = states + slot * state_stride + ((head * KEY_DIM + n[None, :]) * VALUE_DIM + p[:, None])
+    inside = live & has_p[:, None] & has_n[None, :]
+    state = tl.load(stored, inside, 0.0)
+
+    first = row.to(tl.int64) * tokens
+    sources = (q, q_stride, k, k_stride, v, v_stride, g + head, g_stride, beta + head, beta_stride)
+    upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
+    constants = load_decay_constants(A, dt_bias, head)
+
+    entries = record + slot * record_stride + part * capacity * (KEY_DIM + ENTRY_TAIL)
+    state = replay_updates(state, entries, count, KEY_DIM)
+    if (speculative != 0) & (count > 0):
+        tl.store(stored, state, inside)
+
+    for token in range(tokens):
+        query, key, value, raw_decay, raw_rate = upcoming
+        upcoming = _load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
+        query, key = query.to(tl.float32), key.to(tl.float32)
+        if NORMALIZE:
+            query, key = _unit(query), _unit(key)
+        log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
+        decay = tl.exp2(log_decay * LOG2_E)
+        state *= decay
+        update = rate * (value.to(tl.float32) - tl.sum(state * key[None, :], 1))
+        state = add_update(state, key, update)
+        if (speculative != 0) & live:
+            note_update(entries, token, decay, key, update, KEY_DIM)
+
+        out = tl.where(live, tl.sum(state * query[None, :], 1) * scale, 0.0)
+        tl.store(o + (first + token) * (HEADS * VALUE_DIM) + channels, narrow(out, o.dtype.element_ty), has_p)
+
+    if speculative == 0:
+        tl.store(stored, state, inside)
+
+
+@triton.jit
+def _unit(x: tl.tensor) -> tl.tensor:
+    shrunk = x * SHRINK
+    return x * inverse_norm(tl.sum(shrunk * shrunk))
+
+
+@triton.jit
+def _load_token(
+    sources: tuple, token: tl.tensor, exists: tl.tensor,
+    channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """q, k, v, g and beta. They are loaded a token ahead, which hides their latency."""
+    q, q_stride, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride = sources
+    return (
+        tl.load(q + token * q_stride + keys, exists & has_n, 0.0),
+        tl.load(k + token * k_stride + keys, exists & has_n, 0.0),
+        tl.load(v + token * v_stride + channels, exists & has_p, 0.0),
+        tl.load(g + token * g_stride, exists, 0.0),
+        tl.load(beta + token * beta_stride, exists, 0.0),
+    )
+
+
+def launch_step(
+    states: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    normalize: bool,
+    A: Tensor | None,
+    dt_bias: Tensor | None,
+    beta_sigmoid: bool,
+    head_order: str,
+    slots: Tensor | None,
+    record: Tensor | None,
+    accepted: Tensor | None,
+    speculative: bool,
+) -> Tensor:
+    batch, tokens, heads, value_dim = v.shape
+    key_heads, key_dim = k.shape[2:]
+    card, o = card_of(v), v.new_empty(v.shape)
+    launch(
+        delta_step_kernel, card, (batch * heads * ceil_div(value_dim, PART.value),),
+        *pool_arguments(states, slots, record, accepted, speculative),
+        *token_rows(q), *token_rows(k), *token_rows(v), *token_rows(g), *token_rows(beta),
+        packed(A), packed(dt_bias), o, tokens, key_dim**-0.5 if scale is None else scale,
+        HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
+        NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
+        num_warps=tiles.step_warps(card, key_dim), num_stages=1, enable_fp_fusion=False,
+    )  # fmt: skip
+    return o

@@ -1,0 +1,1 @@
+"""The small fused kernels between matmuls: conv, norms, activations, rope, routing and attention."""

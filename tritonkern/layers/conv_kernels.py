@@ -1,0 +1,179 @@
+"""Kernels of the causal convolution. A thread walks along the tokens with its channels' window in registers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.layers import conv_tiles
+from tritonkern.recurrent.pool import POOL_SCALARS, find_slot, pool_arguments
+from tritonkern.recurrent.sequences import count_pieces, find_piece, new_results, packed, token_rows
+from tritonkern.runtime.launch import card_of, ceil_div, launch
+from tritonkern.runtime.primitives import activate, await_inputs, fma, narrow
+
+
+@triton.jit
+def _load_window(
+    state: tl.tensor, inputs: tl.tensor, stride: tl.tensor, count: tl.tensor, channel: tl.tensor, mask: tl.tensor,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The last WIDTH - 1 rows of `state` followed by `count` rows of `inputs`. A state of None is zeros."""
+    window = ()
+    for age in tl.static_range(WIDTH - 1, 0, -1):
+        row = tl.load(inputs + (count - age).to(tl.int64) * stride + channel, mask & (count >= age), 0.0).to(tl.float32)
+        if state is not None:
+            older = tl.load(state + (WIDTH - 1 + tl.minimum(count - age, 0)) * CHANNELS + channel, mask & (count < age))
+            row = tl.where(count < age, older.to(tl.float32), row)
+        window += (row,)
+    return window
+
+
+@triton.jit
+def _store_window(state: tl.tensor, window: tuple, channel: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr) -> None:
+    for row in tl.static_range(len(window)):
+        tl.store(state + row * CHANNELS + channel, window[row], mask)
+
+
+@triton.jit
+def _load_filter(weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """The WIDTH taps, then the bias."""
+    taps = ()
+    for tap in tl.static_range(WIDTH):
+        taps += (tl.load(weight + channel * WIDTH + tap, mask).to(tl.float32),)
+    offset = tl.zeros(channel.shape, tl.float32)
+    if bias is not None:
+        offset = tl.load(bias + channel, mask).to(tl.float32)
+    return taps + (offset,)  # noqa: RUF005
+
+
+@triton.jit
+def _load_rows(
+    x: tl.tensor, stride: tl.tensor, count: tl.tensor, channel: tl.tensor, mask: tl.tensor, GROUP: tl.constexpr
+) -> tuple:
+    """Loads cannot pass stores, so a group's loads come first and their latencies overlap."""
+    rows = ()
+    for row in tl.static_range(GROUP):
+        rows += (tl.load(x + row * stride + channel, mask & (row < count)),)
+    return rows
+
+
+@triton.jit
+def _convolve(window: tuple, row: tl.tensor, taps: tuple, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tuple]:
+    """One token's output, and the window after it."""
+    inputs = window + (row.to(tl.float32),)  # noqa: RUF005
+    total = taps[len(inputs)]
+    for tap in tl.static_range(len(inputs)):
+        total = fma(taps[tap], inputs[tap], total)
+    return activate(total, ACTIVATION), inputs[1:]
+
+
+@triton.jit(do_not_specialize=["sequences", "length", "cu_seqlens"])
+def conv_kernel(
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor,
+    y: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr, TOKENS: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    sequence, start, end, begin = find_piece(cu_seqlens, tl.program_id(0) // blocks, sequences, length, TOKENS)
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    mask, stop = channel < CHANNELS, tl.minimum(begin + TOKENS, end)
+    state_offset = sequence.to(tl.int64) * ((WIDTH - 1) * CHANNELS)
+    state = None if initial is None else initial + state_offset
+    inputs = x + start.to(tl.int64) * x_stride
+
+    if begin < end:
+        taps = _load_filter(weight, bias, channel, mask, WIDTH)
+        window = _load_window(state, inputs, x_stride, begin - start, channel, mask, CHANNELS, WIDTH)
+        for first in range(begin, stop, GROUP):
+            token = tl.cast(first, tl.int64)
+            rows = _load_rows(x + token * x_stride, x_stride, stop - first, channel, mask, GROUP)
+            for row in tl.static_range(GROUP):
+                out, window = _convolve(window, rows[row], taps, ACTIVATION)
+                out = narrow(out, y.dtype.element_ty)
+                tl.store(y + (token + row) * CHANNELS + channel, out, mask & (first + row < stop))
+    if begin == start:
+        last = _load_window(state, inputs, x_stride, end - start, channel, mask, CHANNELS, WIDTH)
+        _store_window(final + state_offset, last, channel, mask, CHANNELS)
+
+
+@triton.jit(do_not_specialize=[*POOL_SCALARS, "x", "x_stride"])
+def conv_step_kernel(
+    states: tl.tensor, record: tl.tensor, slots: tl.tensor, accepted: tl.tensor,
+    state_stride: tl.tensor, record_stride: tl.tensor, pool_size: tl.tensor, capacity: tl.tensor, limit: tl.tensor,
+    speculative: tl.tensor,
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, tokens: tl.tensor,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    sequence, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    mask, start = channel < CHANNELS, sequence.to(tl.int64) * tokens
+    rows = _load_rows(x + start * x_stride, x_stride, tokens, channel, mask, GROUP)
+    taps = _load_filter(weight, bias, channel, mask, WIDTH)
+    slot, live, count = find_slot(slots, accepted, sequence, pool_size, limit)
+    state, entries = states + slot * state_stride, record + slot * record_stride
+    window = _load_window(state, entries, CHANNELS, count, channel, mask & live, CHANNELS, WIDTH)
+    # Every thread has read what another is about to overwrite.
+    tl.debug_barrier()
+    _store_window(state, window, channel, mask & (count > 0), CHANNELS)
+
+    for first in range(0, tokens, GROUP):
+        current = rows
+        rows = _load_rows(
+            x + (start + first + GROUP) * x_stride, x_stride, tokens - first - GROUP, channel, mask, GROUP
+        )
+        for row in tl.static_range(GROUP):
+            if first + row < tokens:
+                out, window = _convolve(window, current[row], taps, ACTIVATION)
+                out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
+                tl.store(y + (start + first + row) * CHANNELS + channel, out, mask)
+                noted = current[row].to(tl.float32)
+                tl.store(entries + (first + row) * CHANNELS + channel, noted, mask & live & (speculative != 0))
+    _store_window(state, window, channel, mask & live & (speculative == 0), CHANNELS)
+
+
+def launch_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    channels, width = weight.shape
+    y, final = new_results(x, cu_seqlens, width - 1, channels)
+    card = card_of(x)
+    tile = conv_tiles.scan_tile(card)
+    launch(
+        conv_kernel, card, (count_pieces(x, cu_seqlens, tile.tokens) * ceil_div(channels, tile.channels),),
+        *token_rows(x), packed(weight), packed(bias), packed(initial_state), y, final,
+        packed(cu_seqlens), len(final), x.shape[1],
+        CHANNELS=channels, WIDTH=width, ACTIVATION=activation, BLOCK=tile.channels, TOKENS=tile.tokens,
+        GROUP=tile.group, num_warps=tile.warps, num_stages=1,
+    )  # fmt: skip
+    return y, final
+
+
+def launch_conv_step(
+    states: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    slots: Tensor | None,
+    record: Tensor | None,
+    accepted: Tensor | None,
+    speculative: bool,
+) -> Tensor:
+    channels, width = weight.shape
+    card, y = card_of(x), x.new_empty(x.shape)
+    tile = conv_tiles.step_tile(card)
+    launch(
+        conv_step_kernel, card, (x.shape[0] * ceil_div(channels, tile.channels),),
+        *pool_arguments(states, slots, record, accepted, speculative),
+        *token_rows(x), packed(weight), packed(bias), y, x.shape[1],
+        CHANNELS=channels, WIDTH=width, ACTIVATION=activation, BLOCK=tile.channels, GROUP=tile.group,
+        num_warps=tile.warps, num_stages=1, enable_fp_fusion=False,
+    )  # fmt: skip
+    return y

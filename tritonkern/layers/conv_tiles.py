@@ -1,0 +1,23 @@
+"""Tile choices for the causal convolution."""
+
+from typing import NamedTuple
+
+from tritonkern.runtime.card import Card
+
+
+class ConvTile(NamedTuple):
+    """A program walks `tokens` tokens of `channels` channels, and loads `group` tokens before it uses the first."""
+
+    channels: int
+    tokens: int
+    group: int
+    warps: int
+
+
+def scan_tile(card: Card) -> ConvTile:
+    return ConvTile(channels=4 * 2 * card.wave, tokens=32, group=8, warps=2)
+
+
+def step_tile(card: Card) -> ConvTile:
+    """One channel a thread: a step is too small to be anything but latency."""
+    return ConvTile(channels=4 * card.wave, tokens=16, group=4, warps=4)

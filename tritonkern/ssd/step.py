@@ -1,0 +1,136 @@
+"""The SSD step: a few tokens a sequence, with one read and one write of the state."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.recurrent.pool import (
+    ENTRY_TAIL,
+    PART,
+    POOL_SCALARS,
+    add_update,
+    find_slot,
+    note_update,
+    pool_arguments,
+    replay_updates,
+)
+from tritonkern.recurrent.sequences import packed, token_rows
+from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
+from tritonkern.runtime.primitives import LOG2_E, activate, await_inputs, narrow
+from tritonkern.ssd import tiles
+from tritonkern.ssd.gates import skip_arguments, step_size
+
+# The alignment of the inputs must not choose the code, or it could change the order of a sum.
+_INPUTS = [name + suffix for name in ("x", "dt", "B", "C", "z") for suffix in ("", "_stride")]
+
+
+@triton.jit(do_not_specialize=[*POOL_SCALARS, *_INPUTS])
+def ssd_step_kernel(
+    states: tl.tensor, record: tl.tensor, slots: tl.tensor, accepted: tl.tensor,
+    state_stride: tl.tensor, record_stride: tl.tensor, pool_size: tl.tensor, capacity: tl.tensor, limit: tl.tensor,
+    speculative: tl.tensor,
+    x: tl.tensor, x_stride: tl.tensor, dt: tl.tensor, dt_stride: tl.tensor,
+    B: tl.tensor, B_stride: tl.tensor, C: tl.tensor, C_stride: tl.tensor, z: tl.tensor, z_stride: tl.tensor,
+    D: tl.tensor, D_head_stride: tl.tensor, D_stride: tl.tensor,
+    A: tl.tensor, dt_bias: tl.tensor, y: tl.tensor, tokens: tl.tensor, dt_low: tl.tensor, dt_high: tl.tensor,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
+    BLOCK_STATE: tl.constexpr, SOFTPLUS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program owns PART rows of one head's state."""
+    await_inputs()
+    parts: tl.constexpr = (HEAD_DIM + PART - 1) // PART
+    row, part = tl.program_id(0) // (HEADS * parts), tl.program_id(0) % (HEADS * parts)
+    head = part // parts
+    p, n = part % parts * PART + tl.arange(0, PART), tl.arange(0, BLOCK_STATE)
+    has_p, has_n = p < HEAD_DIM, n < STATE_DIM
+    channels, keys = head * HEAD_DIM + p, head // (HEADS // GROUPS) * STATE_DIM + n
+
+    slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
+    stored = states + slot * state_stride + (channels[:, None] * STATE_DIM + n[None, :])
+    inside = live & has_p[:, None] & has_n[None, :]
+    state = tl.load(stored, inside, 0.0)
+
+    first = row.to(tl.int64) * tokens
+    sources = (x, x_stride, dt + head, dt_stride, B, B_stride, C, C_stride)
+    upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
+    rate, bias = tl.load(A + head).to(tl.float32) * LOG2_E, 0.0
+    if dt_bias is not None:
+        bias = tl.load(dt_bias + head).to(tl.float32)
+    if D is not None:
+        skip = tl.load(D + head * D_head_stride + p * D_stride, has_p).to(tl.float32)
+
+    entries = record + slot * record_stride + part * capacity * (STATE_DIM + ENTRY_TAIL)
+    state = replay_updates(state, entries, count, STATE_DIM)
+    if (speculative != 0) & (count > 0):
+        tl.store(stored, state, inside)
+
+    for token in range(tokens):
+        value, raw_step, key, query = upcoming
+        upcoming = _load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
+        if z is not None:
+            gate = tl.load(z + (first + token) * z_stride + channels, has_p)
+        value, key = value.to(tl.float32), key.to(tl.float32)
+        step = step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS)
+        decay = tl.exp2(step * rate)
+        state = add_update(state * decay, key, step * value)
+        if (speculative != 0) & live:
+            note_update(entries, token, decay, key, step * value, STATE_DIM)
+
+        out = tl.sum(state * query.to(tl.float32)[None, :], 1)
+        if D is not None:
+            out += skip * value
+        if z is not None:
+            out *= activate(gate.to(tl.float32), "silu")
+        out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
+        tl.store(y + (first + token) * (HEADS * HEAD_DIM) + channels, out, has_p)
+
+    if speculative == 0:
+        tl.store(stored, state, inside)
+
+
+@triton.jit
+def _load_token(
+    sources: tuple, token: tl.tensor, exists: tl.tensor,
+    channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """x, dt, B and C. They are loaded a token ahead, which hides their latency."""
+    x, x_stride, dt, dt_stride, B, B_stride, C, C_stride = sources
+    return (
+        tl.load(x + token * x_stride + channels, exists & has_p, 0.0),
+        tl.load(dt + token * dt_stride, exists, 0.0),
+        tl.load(B + token * B_stride + keys, exists & has_n, 0.0),
+        tl.load(C + token * C_stride + keys, exists & has_n, 0.0),
+    )
+
+
+def launch_step(
+    states: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: Sequence[float],
+    slots: Tensor | None,
+    record: Tensor | None,
+    accepted: Tensor | None,
+    speculative: bool,
+) -> Tensor:
+    batch, tokens, heads, head_dim = x.shape
+    groups, state_dim = B.shape[2:]
+    card, y = card_of(x), x.new_empty(x.shape)
+    launch(
+        ssd_step_kernel, card, (batch * heads * ceil_div(head_dim, PART.value),),
+        *pool_arguments(states, slots, record, accepted, speculative),
+        *token_rows(x), *token_rows(dt), *token_rows(B), *token_rows(C), *token_rows(z), *skip_arguments(D),
+        packed(A), packed(dt_bias), y, tokens, *dt_limit,
+        HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
+        SOFTPLUS=dt_softplus, num_warps=tiles.step_warps(card, state_dim), num_stages=1, enable_fp_fusion=False,
+    )  # fmt: skip
+    return y
