@@ -30,7 +30,7 @@ def load_decay_constants(A: tl.tensor, dt_bias: tl.tensor, head: tl.tensor) -> t
 
 @triton.jit
 def log_decay_and_rate(
-    g: tl.tensor, beta: tl.tensor, constants: tuple, SOFTPLUS: tl.constexpr, SIGMOID: tl.constexpr
+    g: tl.tensor, beta: tl.tensor, constants: tl.tuple, SOFTPLUS: tl.constexpr, SIGMOID: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     log_decay, rate = g.to(tl.float32), beta.to(tl.float32)
     if SOFTPLUS:

@@ -85,7 +85,7 @@ def delta_prepare_kernel(
 @triton.jit
 def _load_gates(
     g: tl.tensor, beta: tl.tensor, A: tl.tensor, dt_bias: tl.tensor, head: tl.tensor, has_token: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """They are loaded a head ahead, which hides their latency."""
     constants = load_decay_constants(A, dt_bias, head)
     return tl.load(g + head, has_token, 0.0), tl.load(beta + head, has_token, 0.0), constants

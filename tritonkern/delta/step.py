@@ -88,7 +88,7 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_token(
-    sources: tuple, token: tl.tensor, exists: tl.tensor,
+    sources: tl.tuple, token: tl.tensor, exists: tl.tensor,
     channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """q, k, v, g and beta. They are loaded a token ahead, which hides their latency."""

@@ -15,7 +15,7 @@ from tritonkern.runtime.primitives import activate, await_inputs, fma, narrow
 def _load_window(
     state: tl.tensor, inputs: tl.tensor, stride: tl.tensor, count: tl.tensor, channel: tl.tensor, mask: tl.tensor,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """The last WIDTH - 1 rows of `state` followed by `count` rows of `inputs`. A state of None is zeros."""
     window = ()
     for age in tl.static_range(WIDTH - 1, 0, -1):
@@ -28,13 +28,17 @@ def _load_window(
 
 
 @triton.jit
-def _store_window(state: tl.tensor, window: tuple, channel: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr) -> None:
+def _store_window(
+    state: tl.tensor, window: tl.tuple, channel: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr
+) -> None:
     for row in tl.static_range(len(window)):
         tl.store(state + row * CHANNELS + channel, window[row], mask)
 
 
 @triton.jit
-def _load_filter(weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+def _load_filter(
+    weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
     """The WIDTH taps, then the bias."""
     taps = ()
     for tap in tl.static_range(WIDTH):
@@ -48,7 +52,7 @@ def _load_filter(weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, mask: t
 @triton.jit
 def _load_rows(
     x: tl.tensor, stride: tl.tensor, count: tl.tensor, channel: tl.tensor, mask: tl.tensor, GROUP: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Loads cannot pass stores, so a group's loads come first and their latencies overlap."""
     rows = ()
     for row in tl.static_range(GROUP):
@@ -57,7 +61,7 @@ def _load_rows(
 
 
 @triton.jit
-def _convolve(window: tuple, row: tl.tensor, taps: tuple, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tuple]:
+def _convolve(window: tl.tuple, row: tl.tensor, taps: tl.tuple, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
     """One token's output, and the window after it."""
     inputs = window + (row.to(tl.float32),)  # noqa: RUF005
     total = taps[len(inputs)]

@@ -92,7 +92,7 @@ def ssd_step_kernel(
 
 @triton.jit
 def _load_token(
-    sources: tuple, token: tl.tensor, exists: tl.tensor,
+    sources: tl.tuple, token: tl.tensor, exists: tl.tensor,
     channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """x, dt, B and C. They are loaded a token ahead, which hides their latency."""
