@@ -61,13 +61,6 @@ def lookup_table(form: Format) -> Tensor:
     return torch.tensor(definition.grid[0, 0])
 
 
-def as_float(bits: Tensor, field: Field) -> Tensor:
-    """A `scale` or `minimum` field as float32."""
-    if field.width == 8:
-        return torch.exp2(bits.double() - 128).float()
-    return bits.to(torch.int16).view(torch.float16).float()
-
-
 def _times(values: Tensor, factors: Tensor) -> Tensor:
     """Multiply each run of adjacent values by its factor."""
     return (values.unflatten(-1, (factors.shape[-1], -1)) * factors[..., None]).flatten(-2)
@@ -88,20 +81,24 @@ def _values(fields: dict[str, Tensor], form: Format) -> Tensor:
     return values
 
 
+def group_factors(fields: dict[str, Tensor], form: Format, name: str) -> Tensor:
+    """The "scale" or the "minimum" of each group of weights, as float32."""
+    bits, sub = fields[name], "sub" + name
+    if form.fields[name].width == 8:
+        return torch.exp2(bits.double() - 128).float()
+    factor = bits.to(torch.int16).view(torch.float16).float() * (form.unit if name == "scale" else 1)
+    return _times(fields[sub].float() - form.fields[sub].zero, factor) if sub in fields else factor
+
+
 def dequantize(blocks: Tensor, ggml_type: Type | int, dtype: torch.dtype = torch.float32) -> Tensor:
     """uint8 [..., row bytes] -> [..., weights]. The arithmetic is in float32, which defines a GGUF weight."""
     form = format_of(ggml_type)
     if form.kind in FLOAT_KINDS:
         return blocks.clone(memory_format=torch.contiguous_format).view(FLOAT_KINDS[form.kind]).to(dtype)
     fields = {name: read_field(blocks, form, name) for name in form.fields}
-
-    def per_group(name: str) -> Tensor:
-        factor, sub = as_float(fields[name], form.fields[name]), "sub" + name
-        return _times(fields[sub].float() - form.fields[sub].zero, factor) if sub in fields else factor
-
-    weights = _times(_values(fields, form), per_group("scale") * form.unit)
+    weights = _times(_values(fields, form), group_factors(fields, form, "scale"))
     if "minimum" in fields:
-        minimum = per_group("minimum")
+        minimum = group_factors(fields, form, "minimum")
         weights = (weights.unflatten(-1, (minimum.shape[-1], -1)) - minimum[..., None]).flatten(-2)
     return weights.to(dtype)
 

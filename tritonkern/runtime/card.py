@@ -48,4 +48,5 @@ def describe(device: torch.device) -> Card:
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size, gpu.multi_processor_count, 64 << 10)
-    return Card("cuda", f"sm_{gpu.major}{gpu.minor}", 32, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    return Card("cuda", f"sm_{gpu.major}{gpu.minor}", 32, gpu.multi_processor_count, shared_bytes)

@@ -1,0 +1,75 @@
+"""x @ W.T for a quantized W."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonkern.matmul.checks import check_product
+from tritonkern.matmul.kernel import multiply
+from tritonkern.matmul.rows import Rows, prepare
+from tritonkern.matmul.stream_k import setting
+from tritonkern.matmul.tiles import choose_split, choose_tile
+from tritonkern.quant.weight import QuantWeight, check_weight
+from tritonkern.ref import matmul as ref
+from tritonkern.ref.precision import widen
+from tritonkern.runtime.launch import card_of, ceil_div
+from tritonkern.runtime.registry import register
+
+
+def _allocate(
+    x: Tensor, scales: Tensor | None, data: Tensor, ggml_type: int, rows: int, dtype: torch.dtype, *_: Any
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows), dtype=dtype)
+
+
+def _launch(
+    x: Tensor,
+    scales: Tensor | None,
+    data: Tensor,
+    ggml_type: int,
+    rows: int,
+    dtype: torch.dtype,
+    stream_k: bool | None,
+    activations: str | None,
+) -> Tensor:
+    card, out, columns = card_of(x), _allocate(x, scales, data, ggml_type, rows, dtype), x.shape[-1]
+    inputs = prepare(Rows(x.reshape(-1, columns), scales), card, activations)
+    tokens = len(inputs.values)
+    tile = choose_tile(card, tokens, activations)
+    tiles = ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows)
+    split = choose_split(card, tile, tokens, tiles, columns, False, setting(stream_k))
+    multiply(card, inputs, data, ggml_type, out.view(-1, rows), tile, split)
+    return out
+
+
+def _reference(
+    x: Tensor,
+    scales: Tensor | None,
+    data: Tensor,
+    ggml_type: int,
+    rows: int,
+    dtype: torch.dtype,
+    stream_k: bool | None,
+    activations: str | None,
+) -> Tensor:
+    return ref.matmul(widen(Rows(x, scales).floats()), (data, ggml_type), activations).to(dtype)
+
+
+_matmul = register("matmul", _launch, _reference, _allocate)
+
+
+def matmul(
+    x: Tensor | Rows,
+    w: QuantWeight,
+    stream_k: bool | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """[..., K] -> [..., N], in x's dtype unless `out_dtype` is given.
+
+    `stream_k` forces sharing K between programs on or off. `activations="q8_1"` multiplies in 8-bit integers.
+    """
+    check_weight("w", w, 2)
+    values, scales, dtype = check_product(x, w, stream_k, activations, out_dtype)
+    return _matmul(values, scales, w.data, int(w.ggml_type), w.shape[0], dtype, stream_k, activations)

@@ -1,0 +1,134 @@
+"""Activations in the form that the main loop reads: 16 or 8 bits, with scales that rule out overflow."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.matmul.tiles import prefers_vendor_gemm
+from tritonkern.runtime.card import Card
+from tritonkern.runtime.launch import card_of, ceil_pow2, launch
+from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
+from tritonkern.runtime.registry import runs_kernels
+
+MAX_WIDTH = 1 << 17
+NORM_EXPONENT = tl.constexpr(15)
+MAX_NORM = tl.constexpr(2.0**NORM_EXPONENT.value)
+
+
+class Rows(NamedTuple):
+    """A matrix [T, K] that is `values * scales[:, None]`, or just `values` when there are no scales.
+
+    Scaled values are fp16, and each row's L2 norm is below 2^15. Bounding the norm, and not only the largest value,
+    also bounds every product with the row.
+    """
+
+    values: Tensor
+    scales: Tensor | None
+
+    def floats(self) -> Tensor:
+        return self.values if self.scales is None else self.values * self.scales[:, None]
+
+
+def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
+    """The result of a kernel that feeds a matmul on `like`'s device. The kernel fills it with `store_row`."""
+    if not runs_kernels(like.device):
+        return Rows(like.new_empty((tokens, width), dtype=torch.float32), None)
+    if prefers_vendor_gemm(card_of(like), tokens):
+        return Rows(like.new_empty((tokens, width), dtype=torch.bfloat16), None)
+    return Rows(like.new_empty((tokens, width), dtype=torch.float16), like.new_empty(tokens, dtype=torch.float32))
+
+
+@triton.jit
+def _normalise(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x over a power of two that brings its norm to between 2^14 and 2^15, and that power."""
+    largest = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x))), -110), 126)
+    x *= power_of_two(-largest)  # so that squares neither overflow nor vanish
+    norm = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
+    return x * power_of_two(-norm + NORM_EXPONENT), power_of_two(largest + norm - NORM_EXPONENT)
+
+
+@triton.jit
+def store_row(
+    values: tl.tensor, scales: tl.tensor, row: tl.tensor, width: int, columns: tl.tensor, x: tl.tensor
+) -> None:
+    """Write the float32 `x`, which holds all `columns` of one row. Columns from `width` on are ignored."""
+    if scales is not None:
+        x, scale = _normalise(tl.where(columns < width, x, 0.0))
+        tl.store(scales + row, scale)
+    tl.store(values + row.to(tl.int64) * width + columns, narrow(x, values.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def scale_rows(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, stride: tl.int64, width: int, BLOCK: tl.constexpr
+) -> None:
+    await_inputs()
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    inputs = tl.load(x + row.to(tl.int64) * stride + columns, columns < width, other=0.0)
+    store_row(values, scales, row, width, columns, inputs.to(tl.float32))
+
+
+@triton.jit
+def quantize_rows(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tensor,
+    stride: tl.int64,
+    width: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """int8 values, and for each block of 32 its step and its sum: blocks [width / 32, 2, rows].
+
+    A block's values are stored in the order in which a lane of the integer matrix instruction holds the codes.
+    """
+    await_inputs()
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    columns, block = tl.arange(0, BLOCK), tl.arange(0, BLOCK // 32)
+    inputs, scale = _normalise(tl.load(x + row * stride + columns, columns < width, other=0.0).to(tl.float32))
+    inputs = inputs.reshape(BLOCK // 32, 32)
+    step = tl.max(tl.abs(inputs), 1) / 127
+    levels = tl.floor(inputs * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5)
+    total = tl.sum(levels, 1)
+    tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
+    tl.store(blocks + block * 2 * rows + row, step, block * 32 < width)
+    tl.store(blocks + (block * 2 + 1) * rows + row, total, block * 32 < width)
+    tl.store(values + row * width + columns, lane_order(levels.to(tl.int8)).reshape(BLOCK), columns < width)
+
+
+@triton.jit
+def lane_order(block: tl.tensor) -> tl.tensor:
+    """Reorder [n, 32] so that codes which share a packed word are adjacent, four at a time. Halves stay apart."""
+    return block.reshape(block.shape[0], 2, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(block.shape[0], 32)
+
+
+class Operand(NamedTuple):
+    """What the main loop reads: fp16 or int8 `values`, optional `scales` for rows, and `blocks` for int8."""
+
+    values: Tensor
+    scales: Tensor | None
+    blocks: Tensor | None
+
+
+def prepare(x: Rows, card: Card, activations: str | None, bounded: bool = False) -> Operand:
+    """Convert x if the main loop cannot read it as it is. With `bounded`, the result always has scales."""
+    values, scales = x
+    if activations is None and values.dtype == torch.float16:
+        # CDNA matrix units may flush fp16 subnormals, so there even fp16 rows are scaled.
+        if scales is not None or not (bounded or card.family == "cdna"):
+            return Operand(values.contiguous(), scales, None)
+    values = x.floats()
+    values = values if values.stride(1) == 1 else values.contiguous()
+    (tokens, width), block = values.shape, max(ceil_pow2(values.shape[1]), 32)
+    out = values.new_empty((tokens, width), dtype=torch.int8 if activations else torch.float16)
+    scales = values.new_empty(tokens, dtype=torch.float32)
+    shape = {"BLOCK": block, "num_warps": min(max(block // (16 * card.wave), 1), 16)}
+    if activations is None:
+        launch(scale_rows, card, (tokens,), values, out, scales, values.stride(0), width, **shape)
+        return Operand(out, scales, None)
+    blocks = values.new_empty((width // 32, 2, tokens), dtype=torch.float32)
+    launch(quantize_rows, card, (tokens,), values, out, scales, blocks, values.stride(0), width, **shape)
+    return Operand(out, scales, blocks)
