@@ -1,0 +1,65 @@
+"""Rope, and causal attention over a KV cache.
+
+Tokens are [batch, n, heads, head_dim] and a cache is [slots, kv_heads, capacity, head_dim]. Sequence b lives in slot
+slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ...
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from tritonkern.ref.precision import widen
+
+QUERIES_AT_ONCE = 256
+
+
+def rope(x: Tensor, starts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
+    """Turn pair i of each head by position * frequencies[i]. That product is float32, as it was in training."""
+    pairs = len(frequencies)
+    positions = starts[:, None] + torch.arange(x.shape[1], device=x.device)
+    turned = widen(x).clone()
+    angles = (positions[:, :, None, None].float() * frequencies.float()).to(turned.dtype)
+    halves = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    a, b = (widen(x[..., half]) for half in halves)
+    turned[..., halves[0]] = a * angles.cos() - b * angles.sin()
+    turned[..., halves[1]] = b * angles.cos() + a * angles.sin()
+    return turned.to(x.dtype)
+
+
+def rope_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    frequencies: Tensor | None,
+    interleaved: bool,
+    turned_q: Tensor | None,
+) -> None:
+    """Write k and v to the cache. With frequencies, k is turned first and the turned q is written to `turned_q`."""
+    if frequencies is not None and turned_q is not None:
+        turned_q.copy_(rope(q, starts, frequencies, interleaved))
+        k = rope(k, starts, frequencies, interleaved)
+    for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
+        keys[slot, :, start : start + k.shape[1]] = k[index].transpose(0, 1)
+        values[slot, :, start : start + v.shape[1]] = v[index].transpose(0, 1)
+
+
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool = False
+) -> Tensor:
+    """softmax(scale * q k) v over each token's own and earlier positions. Head h reads kv head h // group."""
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
+        for first in range(0, q.shape[1], QUERIES_AT_ONCE):
+            queries = widen(q[index, first : first + QUERIES_AT_ONCE]).transpose(0, 1)
+            positions = torch.arange(start + first + queries.shape[1], device=q.device)
+            visible = positions <= positions[start + first :, None]
+            k, v = (cache[None, slot, :, : len(positions)].to(queries.dtype) for cache in (keys, values))
+            mixed = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
+            out[index, first : first + QUERIES_AT_ONCE] = mixed[0].transpose(0, 1)
+    return out

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tritonkern.layers.attention import attention
+from tritonkern.ref import attention as reference
+from tritonkern.ref.accuracy import TOLERANCES, relative_error
+
+
+def case(device, starts, length, heads, kv_heads, head_dim, dtype=torch.bfloat16):
+    """q is a slice of a wider tensor, slots are reversed, and the cache is NaN wherever nothing was stored."""
+    batch, capacity = len(starts), max(starts) + length + 3
+    wide = torch.randn(batch, length, heads * head_dim + 32, device=device).to(dtype)
+    q = wide[..., 16:-16].unflatten(2, (heads, head_dim))
+    keys, values = torch.full((2, batch + 1, kv_heads, capacity, head_dim), torch.nan, dtype=dtype, device=device)
+    slots = torch.arange(batch, 0, -1, device=device)
+    for slot, start in zip(slots.tolist(), starts, strict=True):
+        keys[slot, :, : start + length].normal_()
+        values[slot, :, : start + length].normal_()
+    return q, keys.clone(), values.clone(), slots, torch.tensor(starts, device=device), head_dim**-0.5
+
+
+def assert_close(arguments, decoding):
+    q, keys, values, *rest = arguments
+    expected = reference.attention(q.double(), keys.double(), values.double(), *rest)
+    out = attention(*arguments, decoding)
+    assert relative_error(out.flatten(2), expected.flatten(2), per_row=True) < TOLERANCES["elementwise"][q.dtype]
+
+
+def test_reference_is_the_textbook_formula():
+    q, keys, values, slots, starts, scale = case("cpu", [5], 300, 4, 2, 8, torch.float64)
+    k, v = (cache[1, :, :305].repeat_interleave(2, 0) for cache in (keys, values))
+    scores = torch.einsum("thd,hsd->hts", q[0], k) * scale + torch.full((300, 305), -torch.inf).triu(6)
+    expected = torch.einsum("hts,hsd->thd", scores.softmax(-1), v)
+    assert relative_error(reference.attention(q, keys, values, slots, starts, scale)[0], expected) < 1e-12
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "dtype"),
+    [(9, 3, 64, torch.bfloat16), (16, 1, 128, torch.bfloat16), (2, 2, 256, torch.float16), (6, 1, 41, torch.bfloat16)],
+)
+def test_head_shapes(device, decoding, heads, kv_heads, head_dim, dtype):
+    assert_close(case(device, [150, 0], 3 if decoding else 23, heads, kv_heads, head_dim, dtype), decoding)
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=2), st.integers(1, 70), st.booleans())
+def test_any_position_and_length(device, starts, length, decoding):
+    assert_close(case(device, starts, length % 9 + 1 if decoding else length, 2, 1, 64), decoding)
+
+
+def test_large_scores_stay_finite(device):
+    q, *rest = case(device, [100], 2, 2, 1, 64)
+    for decoding in (False, True):
+        assert_close((q * 1e4, *rest), decoding)
+
+
+# NumPy's matmul rounds by a row's place in the tile, so the interpreter can show this only where a token fills one.
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 1), pytest.param(9, 3, marks=pytest.mark.large)])
+def test_decoding_is_batch_invariant(device, heads, kv_heads):
+    """The tokens straddle a block of keys, so the later ones use a split that the first does not."""
+    q, keys, values, slots, starts, scale = case(device, [62, 510], 5, heads, kv_heads, 64)
+    together = attention(q, keys, values, slots, starts, scale, True)
+    for row, token in [(0, 0), (0, 1), (0, 4), (1, 1), (1, 2)]:
+        one = slice(row, row + 1)
+        alone = attention(q[one, token, None], keys, values, slots[one].clone(), starts[one] + token, scale, True)
+        assert torch.equal(alone[0, 0], together[row, token])
+
+
+def test_no_tokens(device):
+    assert attention(*case(device, [4], 0, 2, 1, 64)).shape == (1, 0, 2, 64)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("start", "length", "decoding"), [(0, 5000, False), (30000, 300, False), (100000, 4, True)])
+def test_long_contexts(device, start, length, decoding):
+    assert_close(case(device, [start], length, 16, 1, 128), decoding)
+
+
+@pytest.mark.large
+def test_slot_past_32_bit_offsets(device):
+    q, keys, _, _, starts, scale = case(device, [200], 3, 16, 1, 128)
+    pool = torch.empty((1 << 24) // 1024 + 2, 1, 1024, 128, dtype=q.dtype, device=device)
+    pool[-1, :, :206] = keys[1]
+    far, near = torch.tensor([len(pool) - 1], device=device), torch.tensor([1], device=device)
+    for decoding in (False, True):
+        expected = attention(q, keys, keys, near, starts, scale, decoding)
+        assert torch.equal(attention(q, pool, pool, far, starts, scale, decoding), expected)
+
+
+def test_bad_arguments(device):
+    q, keys, values, slots, starts, scale = case(device, [4], 2, 4, 2, 64)
+    with pytest.raises(ValueError, match="3 heads"):
+        attention(q[:, :, :3], keys, values, slots, starts, scale)
+    with pytest.raises(ValueError, match="keys has strides"):
+        attention(q, keys[:, :, :6], values[:, :, :6], slots, starts, scale)
+    with pytest.raises(TypeError, match="q has dtype"):
+        attention(q.float(), keys.float(), values.float(), slots, starts, scale)
+    with pytest.raises(ValueError, match="size 512"):
+        attention(*case(device, [0], 1, 1, 1, 512))

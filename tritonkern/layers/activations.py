@@ -1,0 +1,61 @@
+"""The activation between a feed-forward block's two matmuls."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.layers.arguments import packed_rows, register_row_writer
+from tritonkern.layers.tiles import row_warps
+from tritonkern.matmul.rows import Rows, empty_rows, store_row
+from tritonkern.ref import activations as reference
+from tritonkern.runtime.checks import check_choice, check_tensor
+from tritonkern.runtime.launch import card_of, ceil_pow2, launch
+from tritonkern.runtime.primitives import activate, await_inputs
+
+
+@triton.jit
+def ffn_activation_kernel(
+    values: tl.tensor,
+    scales: tl.tensor,
+    up: tl.tensor,
+    gate: tl.tensor,
+    up_stride: int,
+    gate_stride: int,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
+    x = tl.load(up + row * up_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if gate is None:
+        x = activate(x, ACTIVATION)
+    else:
+        x *= activate(tl.load(gate + row * gate_stride + columns, columns < WIDTH, 0.0).to(tl.float32), ACTIVATION)
+    store_row(values, scales, row, WIDTH, columns, x)
+
+
+def _launch(values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | None, activation: str) -> None:
+    tokens, width = up.shape
+    card, padded = card_of(up), ceil_pow2(width)
+    up, gate = packed_rows(up), None if gate is None else packed_rows(gate)
+    launch(
+        ffn_activation_kernel, card, (tokens,), values, scales, up, gate, up.stride(0),
+        0 if gate is None else gate.stride(0),
+        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(card, padded),
+    )  # fmt: skip
+
+
+_op = register_row_writer("ffn_activation", _launch, reference.ffn_activation)
+
+
+def ffn_activation(up: Tensor, gate: Tensor | None, activation: str) -> Rows:
+    """activation(gate) * up, or activation(up) with no gate. Both are [T, F]; `activation` is "silu" or "relu2"."""
+    check_tensor("up", up, ("tokens", "width"))
+    check_choice("activation", activation, reference.ACTIVATIONS)
+    if gate is not None:
+        check_tensor("gate", gate, up.shape, device=up.device)
+    rows = empty_rows(up, *up.shape)
+    _op(*rows, up, gate, activation)
+    return rows

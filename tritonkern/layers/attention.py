@@ -1,0 +1,224 @@
+"""Causal flash attention over a KV cache, for prefill and for decoding.
+
+A tile's rows are (token, head) pairs of one kv head, so a group of heads reads its keys once. For decoding, key block
+j goes to split j % SPLITS. That depends on positions alone, and a block that a token cannot see leaves its sums as
+they are, so a token's bits do not depend on the batch or on the tokens after it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.layers.arguments import check_cache, token_major
+from tritonkern.layers.tiles import attention_tile, row_warps
+from tritonkern.ref import attention as reference
+from tritonkern.runtime.checks import check_tensor
+from tritonkern.runtime.errors import UnsupportedError
+from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
+from tritonkern.runtime.primitives import LOG2_E, await_inputs, dot, fma, narrow
+from tritonkern.runtime.registry import register, runs_kernels
+
+LARGEST_HEAD = 256
+# Below every score, and finite so that the difference of two is never NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _narrow_weights(weights: tl.tensor, dtype: tl.constexpr, ROUND_BY_HAND: tl.constexpr) -> tl.tensor:
+    """AMD has no instruction that rounds to bf16. Weights lie in [0, 1], so adding half a unit and cutting does it."""
+    if ROUND_BY_HAND and dtype == tl.bfloat16:
+        result = ((weights.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        result = narrow(weights, dtype)
+    return result
+
+
+@triton.jit
+def _attend_block(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    first_key: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,
+    scale: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+    ROUND_BY_HAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold a block of keys into the running peak score, sum of exp2(score - peak), and weighted sum of values."""
+    columns = tl.arange(0, q.shape[1])
+    key_positions = first_key + tl.arange(0, KEYS)
+    offsets = tl.arange(0, KEYS)[:, None] * HEAD_DIM + columns[None, :]
+    block = tl.cast(first_key, tl.int64) * HEAD_DIM
+    present = (columns < HEAD_DIM)[None, :]
+    if MASKED:
+        present &= (key_positions < end)[:, None]
+    scores = dot(q, tl.trans(tl.load(keys + block + offsets, present, 0.0)))
+    if MASKED:
+        scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    fade = tl.exp2(peak - new_peak)
+    v = tl.load(values + block + offsets, present, 0.0)
+    mixed = dot(_narrow_weights(weights, v.dtype, ROUND_BY_HAND), v, mixed * fade[:, None])
+    return new_peak, fma(total, fade, tl.sum(weights, 1)), mixed
+
+
+@triton.jit(do_not_specialize=["length", "capacity"])
+def attention_kernel(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    scale: float,
+    length: int,
+    capacity: int,
+    q_stride: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROUND_BY_HAND: tl.constexpr,
+) -> None:
+    """`out` is [tokens, heads, SPLITS, HEAD_DIM]. With several splits, `log_totals` gets the weight of each."""
+    await_inputs()
+    # The last tiles see the most keys, so they start first.
+    tiles = tl.cdiv(length * GROUP, ROWS)
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_row = (tiles - 1 - tl.program_id(0) // KV_HEADS % tiles) * ROWS
+    sequence = tl.program_id(0) // KV_HEADS // tiles
+    split = tl.program_id(1)
+    start = tl.load(starts + sequence).to(tl.int32)
+    end = tl.minimum(start + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length), capacity)
+    if SPLITS > 1:
+        if split * KEYS >= end:
+            return
+
+    cache = (tl.load(slots + sequence).to(tl.int64) * KV_HEADS + kv_head) * capacity * HEAD_DIM
+    keys += cache
+    values += cache
+    rows = first_row + tl.arange(0, ROWS)
+    positions = start + rows // GROUP
+    tokens = sequence.to(tl.int64) * length + rows // GROUP
+    heads = kv_head * GROUP + rows % GROUP
+    columns = tl.arange(0, PADDED_DIM)
+    present = (rows < length * GROUP)[:, None] & (columns < HEAD_DIM)[None, :]
+    queries = tl.load(q + (tokens * q_stride + heads * HEAD_DIM)[:, None] + columns[None, :], present, 0.0)
+
+    scale *= LOG2_E
+    peak = tl.full([ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    first_masked = split * KEYS
+    if SPLITS == 1:
+        first_masked = tl.minimum(start + first_row // GROUP + 1, end) // KEYS * KEYS
+        for key in range(0, first_masked, KEYS):
+            peak, total, mixed = _attend_block(
+                queries, keys, values, key, end, positions, scale, peak, total, mixed,
+                HEAD_DIM, KEYS, False, ROUND_BY_HAND,
+            )  # fmt: skip
+    for key in range(first_masked, end, SPLITS * KEYS):
+        peak, total, mixed = _attend_block(
+            queries, keys, values, key, end, positions, scale, peak, total, mixed, HEAD_DIM, KEYS, True, ROUND_BY_HAND
+        )
+
+    # A row that saw no key has a total of 0. The merge does not read it.
+    total = tl.maximum(total, 1e-30)
+    parts = (tokens * (KV_HEADS * GROUP) + heads) * SPLITS + split
+    result = narrow(mixed * (1 / total)[:, None], out.dtype.element_ty)
+    tl.store(out + parts[:, None] * HEAD_DIM + columns[None, :], result, present)
+    if SPLITS > 1:
+        tl.store(log_totals + parts, peak + tl.log2(total), rows < length * GROUP)
+
+
+@triton.jit(do_not_specialize=["length"])
+def merge_splits_kernel(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    length: int,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """One (token, head) a program: the mean of the splits that hold its keys, weighted by their totals."""
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0) // HEADS
+    splits = tl.arange(0, SPLITS)
+    columns = tl.arange(0, PADDED_DIM)
+    used = splits * KEYS <= tl.load(starts + token // length) + token % length
+    logs = tl.load(log_totals + row * SPLITS + splits, used, NO_SCORE)
+    offsets = splits[:, None] * HEAD_DIM + columns[None, :]
+    means = tl.load(parts + row * SPLITS * HEAD_DIM + offsets, used[:, None] & (columns < HEAD_DIM)[None, :], 0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(means * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + row * HEAD_DIM + columns, narrow(merged, out.dtype.element_ty), columns < HEAD_DIM)
+
+
+def _launch(
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool
+) -> Tensor:
+    batch, length, heads, head_dim = q.shape
+    _, kv_heads, capacity, _ = keys.shape
+    card, padded_dim, group = card_of(q), max(ceil_pow2(head_dim), 16), heads // kv_heads
+    tile = attention_tile(card, kv_heads, padded_dim, decoding)
+    sizes = {"HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "KEYS": tile.keys, "SPLITS": tile.splits}
+    out = parts = q.new_empty(q.shape)
+    log_totals = None
+    if tile.splits > 1:
+        parts = q.new_empty((batch * length * heads, tile.splits, head_dim), dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:2])
+    q = token_major(q)
+    launch(
+        attention_kernel, card, (batch * ceil_div(length * group, tile.rows) * kv_heads, tile.splits),
+        q, keys, values, slots, starts, parts, log_totals, scale, length, capacity, q.stride(0),
+        KV_HEADS=kv_heads, GROUP=group, ROWS=tile.rows, ROUND_BY_HAND=card.backend != "cuda", **sizes,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if tile.splits > 1:
+        launch(
+            merge_splits_kernel, card, (batch * length * heads,), parts, log_totals, starts, out, length,
+            HEADS=heads, **sizes, num_warps=row_warps(card, tile.splits * padded_dim),
+        )  # fmt: skip
+    return out
+
+
+_op = register("attention", _launch, reference.attention, lambda q, *_: q.new_empty(q.shape))
+
+
+def check_head_dim(head_dim: int) -> None:
+    if head_dim > LARGEST_HEAD:
+        raise UnsupportedError(f"attention heads of size {head_dim} are not supported; the largest is {LARGEST_HEAD}")
+
+
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool = False
+) -> Tensor:
+    """Causal attention of q [batch, n, heads, head_dim] over a cache [slots, kv_heads, capacity, head_dim].
+
+    Sequence b lives in slot slots[b], and its tokens, already stored, start at position starts[b]. Kernels take fp16
+    and bf16. `decoding` splits the keys over programs and makes the result batch-invariant.
+    """
+    check_cache(q, keys, values, slots, starts)
+    if runs_kernels(q.device):
+        check_tensor("q", q, dtypes=(torch.float16, torch.bfloat16))
+    check_head_dim(q.shape[3])
+    if not scale > 0:
+        raise ValueError(f"scale is {scale}; expected a positive number")
+    return _op(q, keys, values, slots, starts, scale, decoding)

@@ -1,0 +1,141 @@
+"""RMS norms, fused with what comes before them. They write the Rows that a matmul reads."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.layers.arguments import packed_rows, register_row_writer
+from tritonkern.layers.tiles import row_warps
+from tritonkern.matmul.rows import Rows, empty_rows, store_row
+from tritonkern.ref import norms as reference
+from tritonkern.runtime.checks import check_tensor
+from tritonkern.runtime.launch import card_of, ceil_pow2, launch
+from tritonkern.runtime.primitives import activate, await_inputs, fma
+
+
+@triton.jit
+def _normalised(x: tl.tensor, SIZE: tl.constexpr, eps: tl.tensor) -> tl.tensor:
+    """x / sqrt(mean(x^2) + eps) along the last axis, whose padding is 0."""
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) * (1 / SIZE) + eps)
+
+
+@triton.jit
+def add_rms_norm_kernel(
+    values: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    weight: tl.tensor,
+    branch_scale: float,
+    eps: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
+    present = columns < WIDTH
+    gain = tl.load(weight + columns, present, 0.0)
+    x = tl.load(residual + row * WIDTH + columns, present, 0.0)
+    if first is not None:
+        branch = tl.load(first + row * WIDTH + columns, present, 0.0).to(tl.float32)
+        if second is not None:
+            branch += tl.load(second + row * WIDTH + columns, present, 0.0).to(tl.float32)
+        x = fma(branch, branch_scale, x)
+        tl.store(residual + row * WIDTH + columns, x, present)
+    store_row(values, scales, row, WIDTH, columns, _normalised(x, WIDTH, eps) * gain)
+
+
+def _launch_add_rms_norm(
+    values: Tensor,
+    scales: Tensor | None,
+    residual: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    branch_scale: float,
+    weight: Tensor,
+    eps: float,
+) -> None:
+    tokens, width = residual.shape
+    card, padded = card_of(residual), ceil_pow2(width)
+    launch(
+        add_rms_norm_kernel, card, (tokens,), values, scales, residual, first, second, weight, branch_scale, eps,
+        WIDTH=width, PADDED=padded, num_warps=row_warps(card, padded),
+    )  # fmt: skip
+
+
+_add_rms_norm = register_row_writer("add_rms_norm", _launch_add_rms_norm, reference.add_rms_norm, "residual")
+
+
+def add_rms_norm(
+    residual: Tensor, branches: Sequence[Tensor], weight: Tensor, eps: float, branch_scale: float = 1.0
+) -> Rows:
+    """Add up to two branches, times `branch_scale`, to the float32 `residual` [T, D] in place. Return its RMS norm."""
+    check_tensor("residual", residual, ("tokens", "width"), (torch.float32,))
+    check_tensor("weight", weight, residual.shape[1:], (torch.float32,), residual.device)
+    if not residual.is_contiguous():
+        raise ValueError(f"residual has strides {list(residual.stride())}; expected a contiguous tensor")
+    if len(branches) > 2:
+        raise ValueError(f"there are {len(branches)} branches; expected at most 2")
+    for branch in branches:
+        check_tensor("branch", branch, residual.shape, device=residual.device)
+    first, second, *_ = *(branch.contiguous() for branch in branches), None, None
+    rows = empty_rows(residual, *residual.shape)
+    _add_rms_norm(*rows, residual, first, second, branch_scale, weight.contiguous(), eps)
+    return rows
+
+
+@triton.jit
+def gated_group_norm_kernel(
+    values: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    x_stride: int,
+    gate_stride: int,
+    eps: float,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    within = tl.arange(0, PADDED_SIZE)[None, :]
+    # Padding is moved past the end of the row, by a step that keeps runs of columns whole.
+    columns = tl.arange(0, PADDED_GROUPS)[:, None] * SIZE + within + tl.where(within < SIZE, 0, GROUPS * SIZE)
+    present = columns < GROUPS * SIZE
+    gain = tl.load(weight + columns, present, 0.0)
+    gated = tl.load(x + row * x_stride + columns, present, 0.0).to(tl.float32)
+    gated *= activate(tl.load(gate + row * gate_stride + columns, present, 0.0).to(tl.float32), "silu")
+    store_row(values, scales, row, GROUPS * SIZE, columns, _normalised(gated, SIZE, eps) * gain)
+
+
+def _launch_gated_group_norm(
+    values: Tensor, scales: Tensor | None, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+) -> None:
+    groups, size = weight.shape
+    card, x, gate = card_of(x), packed_rows(x), packed_rows(gate)
+    launch(
+        gated_group_norm_kernel, card, (len(x),), values, scales, x, gate, weight, x.stride(0), gate.stride(0), eps,
+        GROUPS=groups, SIZE=size, PADDED_GROUPS=ceil_pow2(groups), PADDED_SIZE=ceil_pow2(size),
+        num_warps=row_warps(card, ceil_pow2(groups) * ceil_pow2(size)),
+    )  # fmt: skip
+
+
+_gated_group_norm = register_row_writer("gated_group_norm", _launch_gated_group_norm, reference.gated_group_norm)
+
+
+def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Rows:
+    """Mamba-2's output norm: x * silu(gate), both [T, groups * size], normalised by group. weight is [groups, size]."""
+    check_tensor("weight", weight, ("groups", "size"), (torch.float32,))
+    check_tensor("x", x, ("tokens", weight.numel()), device=weight.device)
+    check_tensor("gate", gate, x.shape, device=weight.device)
+    rows = empty_rows(x, *x.shape)
+    _gated_group_norm(*rows, x, gate, weight.contiguous(), eps)
+    return rows

@@ -1,0 +1,109 @@
+"""Top-k routing: from router logits to each token's experts and their weights."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.layers.arguments import packed_rows
+from tritonkern.layers.tiles import row_warps
+from tritonkern.ref import router as reference
+from tritonkern.runtime.checks import check_choice, check_tensor
+from tritonkern.runtime.launch import card_of, ceil_pow2, launch
+from tritonkern.runtime.primitives import await_inputs, sigmoid
+from tritonkern.runtime.registry import register
+
+SMALLEST_SUM = tl.constexpr(reference.SMALLEST_SUM)
+
+
+@triton.jit
+def _largest(x: tl.tensor, present: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    """A mask of exactly TOP present elements, whatever x holds. On a tie the lowest index wins.
+
+    It searches for a threshold, a bit at a time. A round is one count, and it stops as soon as TOP elements pass.
+    """
+    bits = x.to(tl.int32, bitcast=True)
+    # These unsigned keys have the order of the floats. Padding gets the lowest, and loses ties by its index.
+    keys = tl.where(present, bits ^ ((bits >> 31) | -0x80000000), 0).to(tl.uint32, bitcast=True)
+    threshold = tl.zeros([], tl.uint32)
+    bit = tl.full([], 0x80000000, tl.uint32)
+    while bit != 0:
+        passing = tl.sum((keys >= (threshold | bit)).to(tl.int32))
+        threshold = tl.where(passing >= TOP, threshold | bit, threshold)
+        bit = tl.where(passing == TOP, 0, bit >> 1)
+    above, tied = keys > threshold, keys == threshold
+    return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= TOP - tl.sum(above.to(tl.int32))))
+
+
+@triton.jit
+def choose_experts_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    stride: int,
+    scale: float,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TOP: tl.constexpr,
+    SCORING: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+) -> None:
+    """One token a program. Up to 512 experts fit one warp, whose sums need no barrier."""
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, PADDED)
+    present = experts < EXPERTS
+    scores = tl.load(logits + token * stride + experts, present, float("-inf"))
+    if SCORING == "sigmoid":
+        scores = sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    ranked = scores
+    if bias is not None:
+        ranked += tl.load(bias + experts, present, 0.0)
+    chosen = _largest(ranked, present, TOP)
+    if RENORMALISE:
+        scale /= tl.maximum(tl.sum(tl.where(chosen, scores, 0.0)), SMALLEST_SUM)
+    places = token * TOP + (tl.cumsum(chosen.to(tl.int32)) - 1)
+    tl.store(ids + places, experts, chosen)
+    tl.store(weights + places, scores * scale, chosen)
+
+
+def _allocate(logits: Tensor, bias: Tensor | None, top: int, *_: object) -> tuple[Tensor, Tensor]:
+    return logits.new_empty((logits.shape[0], top), dtype=torch.int32), logits.new_empty((logits.shape[0], top))
+
+
+def _launch(
+    logits: Tensor, bias: Tensor | None, top: int, scoring: str, renormalise: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    card, padded, logits = card_of(logits), ceil_pow2(experts), packed_rows(logits)
+    ids, weights = _allocate(logits, bias, top)
+    launch(
+        choose_experts_kernel, card, (tokens,), logits, bias, ids, weights, logits.stride(0), scale,
+        EXPERTS=experts, PADDED=padded, TOP=top, SCORING=scoring, RENORMALISE=renormalise,
+        num_warps=row_warps(card, padded),
+    )  # fmt: skip
+    return ids, weights
+
+
+_op = register("choose_experts", _launch, reference.choose_experts, _allocate)
+
+
+def choose_experts(
+    logits: Tensor, top: int, scoring: str, bias: Tensor | None = None, renormalise: bool = True, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """From float32 logits [T, experts]: int32 ids [T, top], in order of id, and float32 weights [T, top].
+
+    `scoring` is "sigmoid" or "softmax". Experts are ranked by score + bias and weighted by the score alone.
+    """
+    check_tensor("logits", logits, ("tokens", "experts"), (torch.float32,))
+    check_choice("scoring", scoring, reference.SCORINGS)
+    if not 1 <= top <= logits.shape[1]:
+        raise ValueError(f"top is {top}; expected 1 to {logits.shape[1]}, the number of experts")
+    if bias is not None:
+        check_tensor("bias", bias, logits.shape[1:], (torch.float32,), logits.device)
+        bias = bias.contiguous()
+    return _op(logits, bias, top, scoring, renormalise, scale)

@@ -1,0 +1,36 @@
+"""Tile choice for the small kernels. For decoding, nothing here depends on the number of tokens."""
+
+from typing import NamedTuple
+
+from tritonkern.runtime.card import Card
+from tritonkern.runtime.launch import ceil_pow2
+
+MOST_SPLITS = 64
+
+
+def row_warps(card: Card, elements: int) -> int:
+    """Warps for a program that holds a whole row: 16 elements a thread, up to the 1,024 threads of a workgroup."""
+    return min(max(elements // (16 * card.wave), 1), 1024 // card.wave)
+
+
+class AttentionTile(NamedTuple):
+    """A program holds `rows` (token, head) pairs and reads `keys` keys at a time; `splits` programs share the keys."""
+
+    rows: int
+    keys: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -> AttentionTile:
+    wide = padded_dim > 128
+    if decoding:
+        # One sequence should fill the card.
+        splits = min(ceil_pow2(max(2 * card.units // kv_heads, 2)), MOST_SPLITS)
+        return AttentionTile(16, 32 if wide else 64, splits, 4, 2 if card.backend == "cuda" else 1)
+    if card.family == "hopper":
+        return AttentionTile(128, 64 if wide else 128, 1, 8, 2 if wide else 3)
+    if card.family == "cdna":
+        return AttentionTile(64 if wide else 128, 32 if wide else 64, 1, 4, 1)
+    return AttentionTile(64, 16 if wide else 32, 1, 4, 1)
