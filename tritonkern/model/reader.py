@@ -1,0 +1,120 @@
+"""Reads the tensors that an architecture asks for, checking each against the shape that it expects."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonkern.matmul import matmul
+from tritonkern.matmul.rows import Rows
+from tritonkern.model.file import ModelFile
+from tritonkern.model.settings import Settings
+from tritonkern.quant import QuantWeight
+from tritonkern.ref.formats import format_of
+from tritonkern.ref.quant import dequantize
+from tritonkern.runtime.errors import ModelFileError, UnsupportedError
+
+
+class Piece(NamedTuple):
+    """One matmul of a projection. Its output is cut into `sizes` columns."""
+
+    weight: QuantWeight
+    bias: Tensor | None
+    sizes: list[int]
+
+
+class Projection(NamedTuple):
+    """Matrices that read the same input. Neighbours of one quant type are stacked, and cost one matmul."""
+
+    pieces: list[Piece]
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor | Rows) -> tuple[Tensor, ...]:
+        """[T, K] -> one [T, N] for each matrix. They may be slices of a wider tensor."""
+        outputs: list[Tensor] = []
+        for weight, bias, sizes in self.pieces:
+            y = matmul(x, weight, out_dtype=self.dtype)
+            outputs += (y if bias is None else y.add_(bias)).split_with_sizes(sizes, 1)
+        return tuple(outputs)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """On the meta device it reads no data, so building a network there checks the whole file.
+
+    `dtype` is what ops pass to each other. `used` collects the names that were read, for every block's reader.
+    """
+
+    file: ModelFile
+    device: torch.device
+    dtype: torch.dtype
+    on_read: Callable[[int], object] = lambda nbytes: None
+    used: set[str] = field(default_factory=set)
+    layer: int | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.file.metadata, self.file.architecture, self.layer)
+
+    def block(self, layer: int | None) -> "Reader":
+        """A reader whose names and per-layer keys are those of one block, or with None of the whole model."""
+        return replace(self, layer=layer)
+
+    def full_name(self, name: str) -> str:
+        return name if self.layer is None else f"blk.{self.layer}.{name}"
+
+    def has(self, name: str) -> bool:
+        return self.full_name(name) in self.file.tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if not self.has(name):
+            raise ModelFileError(f"{self.file.name} has no tensor {self.full_name(name)}")
+        return tuple(self.file.tensors[self.full_name(name)].shape)
+
+    def stored(self, name: str, *shape: int) -> tuple[Tensor, int]:
+        """The tensor's uint8 blocks, [*shape[:-1], row bytes], and their type. Axes of size 1 do not count."""
+        found, name = self.shape(name), self.full_name(name)
+        if [size for size in found if size != 1] != [size for size in shape if size != 1]:
+            raise ModelFileError(f"tensor {name} has shape {list(found)}; the model's keys call for {list(shape)}")
+        entry = self.file.tensors[name]
+        try:
+            format_of(entry.ggml_type)
+        except ValueError as error:
+            raise UnsupportedError(f"tensor {name}: {error}") from None
+        self.used.add(name)
+        blocks = self.file.read(name, self.device)
+        self.on_read(entry.nbytes)
+        return blocks.view(*shape[:-1], -1), entry.ggml_type
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return dequantize(*self.stored(name, *shape))
+
+    def optional_floats(self, name: str, *shape: int) -> Tensor | None:
+        return self.floats(name, *shape) if self.has(name) else None
+
+    def matrix(self, name: str, *shape: int) -> QuantWeight:
+        return QuantWeight.from_blocks(*self.stored(f"{name}.weight", *shape), self.device)
+
+    def projection(self, columns: int, rows: Mapping[str, int], fused: str | None = None) -> Projection:
+        """The matrices named in `rows`, with their biases. A file may hold them already stacked, as `fused`."""
+        if fused and self.has(f"{fused}.weight"):
+            return self.stacked(columns, {fused: list(rows.values())})
+        return self.stacked(columns, {name: [count] for name, count in rows.items()})
+
+    def stacked(self, columns: int, sizes: Mapping[str, list[int]]) -> Projection:
+        """Each named tensor is a stack of matrices with these numbers of rows."""
+        stored = {name: self.stored(f"{name}.weight", sum(sizes[name]), columns) for name in sizes}
+        pieces = []
+        for (ggml_type, biased), run in groupby(sizes, lambda name: (stored[name][1], self.has(f"{name}.bias"))):
+            names = list(run)
+            weight = QuantWeight.from_blocks(_stack([stored[name][0] for name in names]), ggml_type, self.device)
+            bias = _stack([self.floats(f"{name}.bias", sum(sizes[name])) for name in names]) if biased else None
+            pieces.append(Piece(weight, bias, [size for name in names for size in sizes[name]]))
+        return Projection(pieces, self.dtype)
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
