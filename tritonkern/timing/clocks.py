@@ -1,0 +1,20 @@
+"""Wall-clock timing of work that runs on a device."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """From an idle device until everything that `action` queued is done, so the host's time counts too."""
+    wait_for(device)
+    began = time.perf_counter()
+    action()
+    wait_for(device)
+    return time.perf_counter() - began

@@ -1,0 +1,109 @@
+"""The prompt-processing benchmark: tokens a second from token ids to the last token's logits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tritonkern.model.file import ModelFile
+from tritonkern.model.loading import Model
+from tritonkern.model.plan import make_plan
+from tritonkern.model.runner import Runner
+from tritonkern.runtime.card import describe
+from tritonkern.runtime.errors import TooLargeError
+from tritonkern.runtime.registry import runs_kernels
+from tritonkern.timing.check import CHECKED_TOKENS, CheckError, check_blocks
+from tritonkern.timing.clocks import seconds
+from tritonkern.timing.profile import kernel_shares
+from tritonkern.timing.statistics import summarise
+from tritonkern.timing.synthetic import synthetic_model
+
+# Raised when a field of the report changes its meaning or goes away.
+REPORT_FORMAT = 1
+GPU_LAYERS, CPU_LAYERS = 26, 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    lengths: Sequence[int]
+    repetitions: int
+    warm_ups: int
+    micro_batch: int | None = None
+    profile: bool = False
+
+
+def default_model(device: torch.device, context: int) -> tuple[ModelFile, str]:
+    """The model that is timed when none is given, and a sentence that says what it is."""
+    if device.type == "cpu":
+        note = f"a tiny Nemotron with random weights and {CPU_LAYERS} layers; its speed says nothing about a real model"
+        return synthetic_model("nemotron-tiny", CPU_LAYERS), note
+    layers = GPU_LAYERS
+    while True:
+        file = synthetic_model("nemotron-super", layers)
+        try:
+            make_plan(file, device, context)
+            break
+        except TooLargeError:
+            if layers == 2:
+                raise
+            layers -= 1
+    fewer = "" if layers == GPU_LAYERS else f" ({GPU_LAYERS} do not fit)"
+    return file, f"Nemotron-3-Super's shapes and Q4_K_M type mix, with random weights and {layers} layers{fewer}"
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        name, backend = torch.cuda.get_device_name(device), f"Triton ({describe(device).arch})"
+    else:
+        name = f"CPU, {torch.get_num_threads()} threads"
+        backend = "Triton interpreter" if runs_kernels(device) else "PyTorch reference"
+    return {"name": name, "backend": backend, "torch": torch.__version__, "triton": triton.__version__}
+
+
+def _read_prompt(runner: Runner, tokens: Tensor, logits: list[Tensor]) -> None:
+    runner.clear()
+    logits.append(runner.prefill(tokens.to(runner.network.device)))
+
+
+def _time_length(model: Model, length: int, workload: Workload) -> dict[str, Any]:
+    tokens = torch.randint(model.vocabulary, (length,), generator=torch.Generator().manual_seed(length))
+    logits: list[Tensor] = []
+    run = partial(_read_prompt, model.runner, tokens, logits)
+    times = [seconds(run, model.device) for _ in range(workload.warm_ups + workload.repetitions)][workload.warm_ups :]
+    if not all(each.isfinite().all() for each in logits):
+        raise CheckError(f"the logits after {length:,} tokens are not finite")
+    result = {
+        "length": length,
+        "micro_batch": min(model.runner.micro_batch, length),
+        "seconds": times,
+        "tokens_per_second": summarise([length / each for each in times])._asdict(),
+    }
+    if workload.profile:
+        result["profile"] = [share._asdict() for share in kernel_shares(run, model.device)]
+    return result
+
+
+def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> dict[str, Any]:
+    """Check the blocks, then time each length. Raises CheckError, and returns no speed, if anything is wrong."""
+    runner = model.runner
+    runner.reserve(max(workload.lengths))
+    runner.largest_micro_batch = workload.micro_batch
+    size = runner.micro_batch
+    if workload.micro_batch and size < min(workload.micro_batch, max(workload.lengths)):
+        raise TooLargeError(f"a micro-batch of {workload.micro_batch:,} tokens is too large; {size:,} is the most here")
+    passes = {part for length in workload.lengths for part in (min(length, size), length % size) if part}
+    # The references have no tiles, so one size stands for all.
+    checks = check_blocks(runner.network, sorted(passes) if runs_kernels(model.device) else [CHECKED_TOKENS])
+    worst = max(checks, key=lambda check: check.error)
+    say(f"Checked {len({check.block for check in checks})} blocks against the reference: worst error {worst.error:.1e}")
+    return {
+        "format": REPORT_FORMAT,
+        "device": describe_device(model.device),
+        "warm_ups": workload.warm_ups,
+        "checks": [check._asdict() for check in checks],
+        "results": [_time_length(model, length, workload) for length in workload.lengths],
+    }

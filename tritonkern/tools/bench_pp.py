@@ -1,0 +1,86 @@
+"""Time prompt processing, after checking the kernels against the reference."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from tabulate import tabulate
+
+from tritonkern.model.file import open_model
+from tritonkern.model.loading import load
+from tritonkern.runtime.discovery import choose_device
+from tritonkern.timing.pp import Workload, default_model, measure
+from tritonkern.tools.options import add_device, positive, say
+
+STREAM_K = {"on": "1", "off": "0"}
+STREAM_K_VARIABLE = "TRITONKERN_STREAM_K"
+
+
+def _lengths(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--len", type=_lengths, nargs="+", action="extend", metavar="N", help="prompt lengths (default: 16384)"
+    )
+    parser.add_argument("-m", "--model", metavar="FILE", help="a GGUF file (default: a synthetic Nemotron)")
+    parser.add_argument("-ub", "--micro-batch", type=positive, metavar="N", help="default: the largest that fits")
+    parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 1 on the CPU")
+    parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${STREAM_K_VARIABLE}, or auto")
+    parser.add_argument("--profile", action="store_true", help="list each kernel's share of one more run")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_device(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.stream_k == "auto":
+        os.environ.pop(STREAM_K_VARIABLE, None)
+    elif options.stream_k:
+        os.environ[STREAM_K_VARIABLE] = STREAM_K[options.stream_k]
+    device = choose_device(options.device)
+    lengths = [length for group in options.len or [[16384]] for length in group]
+    on_gpu = device.type == "cuda"
+    if not on_gpu:
+        say(
+            f"{'Running' if options.device else 'No GPU found: running'} on the CPU, so this is not the kernels' speed."
+        )
+    file, note = (open_model(options.model), None) if options.model else default_model(device, max(lengths))
+    if note:
+        say(f"No --model given: using {note}.")
+    model = load(file, device, context=max(lengths))
+    repetitions = options.repetitions or (5 if on_gpu else 1)
+    report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
+    report["stream_k"] = {value: name for name, value in STREAM_K.items()}.get(os.getenv(STREAM_K_VARIABLE, ""), "auto")
+    report["model"] = {
+        "name": file.name,
+        "architecture": file.architecture,
+        "layers": len({layer.index_in_file for layer in model.runner.network.layers}),
+        "bytes": model.runner.plan.file_bytes,
+        "synthetic": note,
+    }
+    print(json.dumps(report, indent=2) if options.json else _tables(report))
+
+
+def _tables(report: dict[str, Any]) -> str:
+    model, device = report["model"], report["device"]
+    name = f"{model['name']}, {model['layers']} layers{', random weights' if model['synthetic'] else ''}"
+    size = f"{model['bytes'] / 2**30:.2f} GiB" if model["bytes"] >= 2**30 else f"{model['bytes'] / 2**20:.1f} MiB"
+    rows, profiles = [], []
+    for result in report["results"]:
+        test, speed = f"pp{result['length']}", result["tokens_per_second"]
+        spread = "(1 run)" if speed["deviation"] is None else f"± {speed['deviation']:.2f}"
+        rate = f"{speed['mean']:.2f} {spread}"
+        rows.append((name, size, device["name"], device["backend"], result["micro_batch"], test, rate))
+        if "profile" in result:
+            shares = [
+                (share["name"][:70], share["calls"], f"{1e3 * share['seconds']:.3f}", f"{share['share']:.1%}")
+                for share in result["profile"]
+            ]
+            profiles.append(_table(shares, f"kernel, {test}", "calls", "ms", "share"))
+    return "\n\n".join([_table(rows, "model", "size", "device", "backend", "ub", "test", "t/s"), *profiles])
+
+
+def _table(rows: list[Any], *headers: str) -> str:
+    return tabulate(rows, headers, "github", disable_numparse=True)
