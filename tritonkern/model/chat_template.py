@@ -76,8 +76,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**"})
 
     def __init__(self) -> None:
-        # The optimizer would run filters while compiling, outside every limit.
-        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _Generation])
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, finalize=_bounded, extensions=[loopcontrols, _Generation]
+        )
         self.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
         self.filters.update(tojson=_to_json, metered=_metered, bounded=_bounded)
 

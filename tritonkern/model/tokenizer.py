@@ -139,8 +139,7 @@ class Tokenizer:
             spellings.remove("<|end|>")
         found = {ids[word] for word in spellings if word in ids}
         for index in found:
-            if self._types[index] != TokenType.USER_DEFINED:
-                self._types[index] = TokenType.CONTROL
+            self._types[index] = TokenType.CONTROL
         return frozenset(index for index in (*found, *named.values(), self._eos) if index is not None)
 
     def _role(self, metadata: Mapping[str, Any], role: str, default: int = -1) -> int | None:
