@@ -158,7 +158,7 @@ def _ssm_widths(preset: Preset) -> tuple[int, int]:
 
 
 def _sensitive_type(layer: int, layers: int) -> Type:
-    """Value and down projections get six bits in the first and last eighth of the layers, and in every third between."""
+    """Value and down projections get six bits in the first and last eighth of the layers, and every third between."""
     edge = layers // 8
     return Type.Q6_K if layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2 else Type.Q4_K
 

@@ -45,8 +45,10 @@ def synthetic_model(preset: str, layers: int | None = None, seed: int = 0, mtp: 
         values = np.random.default_rng(own_seed).uniform(*bounds, info.shape).astype(np.float32)
         return torch.from_numpy(values.view(np.uint8)).to(device)
 
-    metadata = {"general.architecture": sizes.architecture, "general.name": preset}
-    metadata |= list_keys(sizes) | _toy_tokenizer(sizes.vocabulary)
+    metadata: dict[str, Any] = {"general.architecture": sizes.architecture, "general.name": preset}
+    # Floats are rounded as a file would hold them, so that the written model computes the same bits.
+    keys = {key: float(np.float32(value)) if type(value) is float else value for key, value in list_keys(sizes).items()}
+    metadata |= keys | _toy_tokenizer(sizes.vocabulary)
     return ModelFile(preset, metadata, {name: entry.info for name, entry in entries.items()}, make)
 
 
