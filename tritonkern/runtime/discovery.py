@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -153,7 +154,7 @@ def _uses_host_memory(gpu: torch.device) -> bool:
 
 
 def _pool_bytes(gpu: torch.device, name: str) -> int:
-    properties = torch.cuda.get_device_properties(gpu)
+    properties: Any = torch.cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
     address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
     return _number(ROOT / "sys/bus/pci/devices" / address / f"mem_info_{name}")
 
