@@ -1,23 +1,24 @@
 """The part of the chunked delta rule that needs no state, and so runs on all chunks at once.
 
 Let error[j] be v[j] less what the state from before the chunk predicts for it. Each token also sees the updates of the
-tokens before it in the chunk, which is a triangular system. Its solution is folded into two matrices [j, i]:
+tokens before it in the chunk, which is a triangular system. Its solution is folded into two matrices:
 
-    outputs[i] += sum over j of error[j] * scores[j, i]
-    state += sum over i and j of k[i] (error[j] * solve[j, i])^T
+    outputs[i] += sum over j of scores[i, j] * error[j]
+    state += sum over i and j of k[i] (solve[i, j] * error[j])^T
 """
 
 import triton
 import triton.language as tl
 
 from tritonkern.delta.gates import SHRINK, inverse_norm, load_decay_constants, log_decay_and_rate
-from tritonkern.recurrent.chunks import chunk_mask, chunk_pointers, fade_between, product, running_decay
+from tritonkern.recurrent.blocks import load_tokens, store_scratch
+from tritonkern.recurrent.chunks import fade_between, product, running_decay
 from tritonkern.recurrent.sequences import find_piece
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
 
-# The rows of `gates` [chunks, heads, GATE_ROWS, CHUNK]: what is left of the old state at each token, and that times
-# the factor of the token's key and of its query.
-FADE, KEY_FADE, QUERY_FADE, GATE_ROWS = map(tl.constexpr, range(4))
+# The rows of `gates` [chunks, heads, ROWS, CHUNK]. The walk reads the first two, which are what is left of the old
+# state at each token, times the factor of its key and of its query, and the last of the running log2 decay.
+KEY_FADE, QUERY_FADE, DECAY, RESIDUE, COUPLING, RATE, TO_END, QUERY_SIZE, ROWS = map(tl.constexpr, range(9))
 # The smallest matrix that every card's matrix instructions take.
 BASE = tl.constexpr(16)
 
@@ -29,7 +30,7 @@ def delta_prepare_kernel(
     gates: tl.tensor, solve: tl.tensor, scores: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, BLOCK_KEY: tl.constexpr, CHUNK: tl.constexpr,
-    TILED: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    BLOCK_READERS: tl.constexpr, TILED: tl.constexpr, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one chunk of one key head, and then each value head that reads it.
 
@@ -40,60 +41,65 @@ def delta_prepare_kernel(
     _, _, end, first = find_piece(cu_seqlens, chunk, sequences, length, CHUNK)
     if first >= end:
         return
-    operand: tl.constexpr = tl.float16 if solve.dtype.element_ty == tl.bfloat16 else tl.float32
     readers: tl.constexpr = HEADS // KEY_HEADS
     head_step: tl.constexpr = KEY_HEADS if TILED else 1
-    head = key_head if TILED else key_head * readers
-    i, n = tl.arange(0, CHUNK), tl.arange(0, BLOCK_KEY)
-    has_token, has_key = i < end - first, chunk_mask(end - first, n, KEY_DIM, CHUNK)
+    first_head = key_head if TILED else key_head * readers
+    i, reader = tl.arange(0, CHUNK), tl.arange(0, BLOCK_READERS)[:, None]
+    head, is_reader = first_head + tl.minimum(reader, readers - 1) * head_step, reader < readers
+    token, has_token = (first + i[None, :]).to(tl.int64), i[None, :] < end - first
 
-    keys = tl.load(chunk_pointers(k + key_head * KEY_DIM, k_stride, first, n, CHUNK), has_key, 0.0)
-    queries = tl.load(chunk_pointers(q + key_head * KEY_DIM, q_stride, first, n, CHUNK), has_key, 0.0)
-    g += (first + i).to(tl.int64) * g_stride
-    beta += (first + i).to(tl.int64) * beta_stride
-    upcoming = _load_gates(g, beta, A, dt_bias, head, has_token)
-    keys, key_exponent, key_factor = _scale_rows(keys, operand, NORMALIZE)
-    queries, query_exponent, query_factor = _scale_rows(queries, operand, NORMALIZE)
-    query_factor *= scale
-    key_size, query_size = key_factor * power_of_two(key_exponent), query_factor * power_of_two(query_exponent)
-    overlap = narrow(tl.where(i[:, None] < i[None, :], product(keys, keys.T, None, operand), 0.0), operand)
-    attention = narrow(product(keys, queries.T, None, operand), operand)
+    keys = load_tokens(k, k_stride, first, end, key_head, 0, KEY_DIM, CHUNK, BLOCK_KEY)
+    queries = load_tokens(q, q_stride, first, end, key_head, 0, KEY_DIM, CHUNK, BLOCK_KEY)
+    raw_decay = tl.load(g + token * g_stride + head, has_token, 0.0)
+    raw_rate = tl.load(beta + token * beta_stride + head, has_token, 0.0)
+    constants = load_decay_constants(A, dt_bias, head)
+    keys, key_exponent, key_factor = _scale_rows(keys, OPERAND, NORMALIZE)
+    queries, query_exponent, query_factor = _scale_rows(queries, OPERAND, NORMALIZE)
+    overlap = narrow(tl.where(i[:, None] > i[None, :], product(keys, keys.T, None, OPERAND), 0.0), OPERAND)
+    attention = narrow(product(queries, keys.T, None, OPERAND), OPERAND)
 
-    for reader in range(readers):
-        raw_decay, raw_rate, constants = upcoming
-        place = chunk.to(tl.int64) * HEADS + head
-        head += tl.where(reader + 1 < readers, head_step, 0)
-        upcoming = _load_gates(g, beta, A, dt_bias, head, has_token)
-        log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
-        decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0))
-        row, fade = gates + place * (GATE_ROWS * CHUNK) + i, tl.exp2(decay)
-        tl.store(row + FADE * CHUNK, fade)
-        tl.store(row + KEY_FADE * CHUNK, fade * key_factor)
-        tl.store(row + QUERY_FADE * CHUNK, fade * query_factor)
+    # The gates of all these heads are made at once. Reading them back puts each in the layout that its use needs.
+    log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
+    decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), OPERAND == tl.float32)
+    key_size, query_factor = (key_factor * power_of_two(key_exponent))[None, :], query_factor[None, :] * scale
+    rows = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i[None, :])
+    tl.store(rows + KEY_FADE * CHUNK, tl.exp2(decay) * key_factor[None, :], is_reader)
+    tl.store(rows + QUERY_FADE * CHUNK, tl.exp2(decay) * query_factor, is_reader)
+    tl.store(rows + DECAY * CHUNK, decay, is_reader)
+    if OPERAND == tl.float32:
+        tl.store(rows + RESIDUE * CHUNK, residue, is_reader)
+    tl.store(rows + COUPLING * CHUNK, -rate * key_size * key_size, is_reader)
+    tl.store(rows + RATE * CHUNK, rate * key_size, is_reader)
+    tl.store(rows + TO_END * CHUNK, tl.exp2(later) * power_of_two(-key_exponent)[None, :], is_reader)
+    tl.store(rows + QUERY_SIZE * CHUNK, query_factor * power_of_two(query_exponent)[None, :], is_reader)
+    tl.debug_barrier()
 
-        between = fade_between(decay, residue if operand == tl.float32 else None)
-        mix = narrow(attention.to(tl.float32) * between, operand)
-        rate *= key_size
-        inverse = _invert(overlap.to(tl.float32) * between * -(rate * key_size)[None, :], operand)
-        square = place * (CHUNK * CHUNK) + (i[:, None] * CHUNK + i[None, :])
-        to_state = inverse * rate[:, None] * (tl.exp2(later) * power_of_two(-key_exponent))[None, :]
-        tl.store(solve + square, narrow(to_state, solve.dtype.element_ty))
-        to_outputs = product(inverse, mix, None, operand) * rate[:, None] * query_size[None, :]
-        tl.store(scores + square, narrow(to_outputs, scores.dtype.element_ty))
+    for index in range(readers):
+        place = chunk * HEADS + first_head + index * head_step
+        _solve(overlap, attention, gates + place.to(tl.int64) * (ROWS * CHUNK) + i, solve, scores, place, OPERAND)
 
 
 @triton.jit
-def _load_gates(
-    g: tl.tensor, beta: tl.tensor, A: tl.tensor, dt_bias: tl.tensor, head: tl.tensor, has_token: tl.tensor
-) -> tl.tuple:
-    """They are loaded a head ahead, which hides their latency."""
-    constants = load_decay_constants(A, dt_bias, head)
-    return tl.load(g + head, has_token, 0.0), tl.load(beta + head, has_token, 0.0), constants
+def _solve(
+    overlap: tl.tensor, attention: tl.tensor, rows: tl.tensor, solve: tl.tensor, scores: tl.tensor, place: tl.tensor,
+    OPERAND: tl.constexpr,
+) -> None:  # fmt: skip
+    """One value head's two matrices, from k k^T below the diagonal and q k^T."""
+    CHUNK: tl.constexpr = overlap.shape[0]
+    residue = tl.load(rows + RESIDUE * CHUNK) if OPERAND == tl.float32 else None
+    between = fade_between(tl.load(rows + DECAY * CHUNK), residue)
+    mix = narrow(attention.to(tl.float32) * between, OPERAND)
+    inverse = _invert(overlap.to(tl.float32) * between * tl.load(rows + COUPLING * CHUNK)[:, None], OPERAND)
+    rate, to_end = tl.load(rows + RATE * CHUNK)[None, :], tl.load(rows + TO_END * CHUNK)[:, None]
+    query_size = tl.load(rows + QUERY_SIZE * CHUNK)[:, None]
+    mixed = product(mix, inverse, None, OPERAND)
+    store_scratch(solve, place, inverse * rate * to_end)
+    store_scratch(scores, place, mixed * rate * query_size)
 
 
 @triton.jit
 def _scale_rows(x: tl.tensor, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """x / 2^exponent with each row's largest value from 1 to 2, the exponents, and the factor that NORMALIZE gives x."""
+    """Rows over 2^exponent, so that their largest value is 1 to 2; the exponents; and NORMALIZE's factors."""
     x = x.to(tl.float32)
     exponent = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x), 1)), -110), 110)
     x *= power_of_two(-exponent)[:, None]
@@ -105,17 +111,16 @@ def _scale_rows(x: tl.tensor, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) ->
 
 
 @triton.jit
-def _invert(upper: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """(I - upper)^-1 for a strictly upper triangular matrix, from its diagonal blocks of 4, then of 16.
+def _invert(lower: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """(I - lower)^-1 for a strictly lower triangular matrix, from its diagonal blocks of 4, then of 16.
 
     A power series over the whole matrix would be shorter, but its terms are huge when keys are alike.
     """
-    size: tl.constexpr = upper.shape[0]
+    size: tl.constexpr = lower.shape[0]
     count: tl.constexpr = size // BASE
     block, i = tl.arange(0, count), tl.arange(0, BASE)
     on_diagonal = block[:, None, None, None] == block[None, None, :, None]
-    upper = tl.reshape(upper, (count, BASE, count, BASE))
-    blocks = tl.sum(tl.where(on_diagonal, upper, 0.0), 2)
+    blocks = tl.sum(tl.where(on_diagonal, tl.reshape(lower, (count, BASE, count, BASE)), 0.0), 2)
 
     identity = tl.broadcast_to(tl.where(i[None, :, None] == i[None, None, :], 1.0, 0.0), blocks.shape)
     is_near = i[None, :, None] // 4 == i[None, None, :] // 4
@@ -125,16 +130,20 @@ def _invert(upper: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
         inverse = product(inverse, near, identity, OPERAND)
     inverse = _merge(inverse, tl.where(is_near, 0.0, blocks), 4, OPERAND)
 
-    inverse = tl.reshape(tl.where(on_diagonal, inverse[:, :, None, :], 0.0), (size, size))
-    return _merge(inverse, tl.reshape(tl.where(on_diagonal, 0.0, upper), (size, size)), count, OPERAND)
+    if count > 1:
+        # A product copies the blocks along their rows without leaving the matrix units' register layout.
+        j = tl.arange(0, size)
+        copies = tl.where(i[:, None] == j[None, :] % BASE, 1.0, 0.0)
+        is_inside = j[:, None] // BASE == j[None, :] // BASE
+        diagonal = tl.where(is_inside, product(tl.reshape(inverse, (size, BASE)), copies, None, OPERAND), 0.0)
+        inverse = _merge(diagonal, tl.where(is_inside, 0.0, lower), count, OPERAND)
+    return tl.reshape(inverse, (size, size))
 
 
 @triton.jit
 def _merge(diagonal: tl.tensor, rest: tl.tensor, BLOCKS: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
-    """Block substitution: from the inverses of BLOCKS diagonal blocks, X = diagonal + X rest diagonal gains one a round."""
-    inverse = diagonal
-    if BLOCKS > 1:
-        link = product(rest, diagonal, None, OPERAND)
-        for _ in tl.static_range(BLOCKS - 1):
-            inverse = product(inverse, link, diagonal, OPERAND)
+    """Block substitution from the inverses D of BLOCKS diagonal blocks: each round of X = D + X rest D solves one."""
+    inverse, link = diagonal, product(rest, diagonal, None, OPERAND)
+    for _ in tl.static_range(BLOCKS - 1):
+        inverse = product(inverse, link, diagonal, OPERAND)
     return inverse

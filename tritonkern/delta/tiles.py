@@ -13,6 +13,7 @@ class ScanTile(NamedTuple):
     block: int
     warps: int
     stages: int
+    descriptors: bool = False
     flip: bool = False
     lead: int = 0
     residents: int = 1
@@ -21,7 +22,7 @@ class ScanTile(NamedTuple):
 
 
 def scan_tile(card: Card, dtype: torch.dtype, heads: int, key_dim: int, value_dim: int) -> ScanTile:
-    return ScanTile(64, 64, 4, 2, lead=70)
+    return ScanTile(64, 64, 4, 3, True, lead=70)
 
 
 def step_warps(card: Card, key_dim: int) -> int:

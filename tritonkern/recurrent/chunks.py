@@ -2,13 +2,20 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
-from tritonkern.runtime.primitives import LOG2_E, dot, narrow
+from tritonkern.runtime.card import Card
+from tritonkern.runtime.primitives import INTERPRETED, LOG2_E, dot
 
 # Keys (SSD's state_dim) are held whole by one program.
 MAX_KEYS = 512
 # 2^-160 is zero in float32. Stronger decays are cut to it, so that they do not swamp a running sum.
 STRONGEST_DECAY = tl.constexpr(-160.0)
+
+
+def matrix_options(card: Card) -> dict[str, int]:
+    """On CDNA, the 16 x 16 instruction gives each wave whole rows of the state, so that it never passes through LDS."""
+    return {"matrix_instr_nonkdim": 16} if card.family == "cdna" else {}
 
 
 @triton.jit
@@ -23,27 +30,28 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def running_decay(log_decay: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def running_decay(log_decay: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For natural-log decays [..., CHUNK]: their running sum in base 2, what its rounding lost, and the sum after each.
 
-    Sums run in float64, because a weak decay that follows strong ones is the difference of two large sums.
+    A weak decay that follows strong ones is the difference of two large sums. In float32 that is good to about 1e-3,
+    which serves bf16. PRECISE sums in float64.
     """
     log_decay *= LOG2_E
-    wide = tl.where(log_decay < STRONGEST_DECAY, STRONGEST_DECAY, log_decay).to(tl.float64)
-    axis: tl.constexpr = len(wide.shape) - 1
-    running = tl.cumsum(wide, axis)
+    terms = tl.where(log_decay < STRONGEST_DECAY, STRONGEST_DECAY, log_decay).to(tl.float64 if PRECISE else tl.float32)
+    axis: tl.constexpr = len(terms.shape) - 1
+    running = tl.cumsum(terms, axis)
     rounded = running.to(tl.float32)
-    return rounded, (running - rounded).to(tl.float32), (tl.sum(wide, axis, keep_dims=True) - running).to(tl.float32)
+    return rounded, (running - rounded).to(tl.float32), (tl.sum(terms, axis, keep_dims=True) - running).to(tl.float32)
 
 
 @triton.jit
 def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
-    """[j, i]: the part of token j that is left at token i, and 0 if i comes first. `residue` may be None."""
+    """[i, j]: the part of token j that is left at token i, or 0 if i comes first. `residue` may be None."""
     token = tl.arange(0, decay.shape[0])
-    exponent = decay[None, :] - decay[:, None]
+    exponent = decay[:, None] - decay[None, :]
     if residue is not None:
-        exponent += residue[None, :] - residue[:, None]
-    return tl.exp2(tl.where(token[:, None] <= token[None, :], exponent, -float("inf")))
+        exponent += residue[:, None] - residue[None, :]
+    return tl.exp2(tl.where(token[:, None] >= token[None, :], exponent, -float("inf")))
 
 
 @triton.jit
@@ -60,9 +68,9 @@ def product(
             total = total.T
     if tl.float32 == OPERAND:
         a, b = a.to(tl.float32), b.to(tl.float32)
-        a_high, b_high = narrow(a, tl.bfloat16), narrow(b, tl.bfloat16)
-        total = dot(narrow(a - a_high.to(tl.float32), tl.bfloat16), b_high, total)
-        total = dot(a_high, narrow(b - b_high.to(tl.float32), tl.bfloat16), total)
+        a_high, b_high = _rounded(a, tl.bfloat16), _rounded(b, tl.bfloat16)
+        total = dot(_rounded(a - a_high.to(tl.float32), tl.bfloat16), b_high, total)
+        total = dot(a_high, _rounded(b - b_high.to(tl.float32), tl.bfloat16), total)
         total = dot(a_high, b_high, total)
     else:
         total = dot(_rounded(a, OPERAND), _rounded(b, OPERAND), total)
@@ -74,22 +82,9 @@ def product(
 @triton.jit
 def _rounded(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if x.dtype != OPERAND:
-        x = narrow(x, OPERAND)
+        if OPERAND == tl.bfloat16 and (INTERPRETED or is_hip()):
+            # AMD cards round to bf16 in software. Sending ties away from zero takes one instruction, and to even four.
+            x = ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        else:
+            x = x.to(OPERAND)
     return x
-
-
-@triton.jit
-def chunk_pointers(
-    rows: tl.tensor, stride: tl.tensor, first: tl.tensor, columns: tl.tensor, CHUNK: tl.constexpr
-) -> tl.tensor:
-    """Pointers to `columns` of the CHUNK tokens from `first` on."""
-    return rows + first.to(tl.int64) * stride + (tl.arange(0, CHUNK)[:, None] * stride + columns[None, :])
-
-
-@triton.jit
-def chunk_mask(count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """Which of [CHUNK, columns] lie within `count` tokens of WIDTH."""
-    mask = tl.arange(0, CHUNK)[:, None] < count
-    if tl.constexpr(WIDTH) % columns.shape[0] != 0:
-        mask &= columns[None, :] < WIDTH
-    return mask

@@ -12,16 +12,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.recurrent.chunks import chunk_mask, chunk_pointers, fade_between, product, running_decay
+from tritonkern.recurrent.blocks import (
+    load_scratch,
+    load_tokens,
+    scratch_blocks,
+    store_scratch,
+    store_tokens,
+    token_blocks,
+)
+from tritonkern.recurrent.chunks import fade_between, matrix_options, product, running_decay
 from tritonkern.recurrent.sequences import count_pieces, find_piece, first_piece, new_results, packed, token_rows
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs, narrow
+from tritonkern.runtime.primitives import activate, await_inputs
 from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
 
-# The rows of `gates` [chunks, heads, rows, CHUNK]: the running log2 decay; dt; what is left of the old state at each
-# token; each token's weight in the new state; and, unless the inputs are bf16, the rounding error of the first row.
-DECAY, STEP, FADE, WEIGHT, RESIDUE = map(tl.constexpr, range(5))
+# The rows of `gates` [chunks, heads, ROWS, CHUNK]: the running log2 decay; dt; each token's weight in the new state;
+# and the rounding error of the first row.
+DECAY, STEP, WEIGHT, RESIDUE, ROWS = map(tl.constexpr, range(5))
 GATE_HEADS = tl.constexpr(16)
 
 
@@ -31,7 +39,7 @@ def ssd_prepare_kernel(
     A: tl.tensor, dt_bias: tl.tensor, gates: tl.tensor, scores: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, dt_low: tl.tensor, dt_high: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, STATE_DIM: tl.constexpr, BLOCK_STATE: tl.constexpr,
-    CHUNK: tl.constexpr, ROWS: tl.constexpr, OPERAND: tl.constexpr, SOFTPLUS: tl.constexpr,
+    CHUNK: tl.constexpr, OPERAND: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one chunk: the gates of GATE_HEADS heads, or the scores B C^T that the heads of one group share."""
     await_inputs()
@@ -39,42 +47,38 @@ def ssd_prepare_kernel(
     _, _, end, first = find_piece(cu_seqlens, chunk, sequences, length, CHUNK)
     if first >= end:
         return
-    chunk, i = chunk.to(tl.int64), tl.arange(0, CHUNK)
     gate_jobs: tl.constexpr = (HEADS + GATE_HEADS - 1) // GATE_HEADS
     if job < gate_jobs:
-        head = job * GATE_HEADS + tl.arange(0, GATE_HEADS)
-        has_head, inside = (head < HEADS)[:, None], chunk_mask(end - first, head, HEADS, CHUNK)
-        bias = 0.0
+        head, i = job * GATE_HEADS + tl.arange(0, GATE_HEADS)[:, None], tl.arange(0, CHUNK)[None, :]
+        has_head, bias = head < HEADS, 0.0
         if dt_bias is not None:
-            bias = tl.load(dt_bias + head[:, None], has_head, 0.0).to(tl.float32)
-        raw_step = tl.load(chunk_pointers(dt, dt_stride, first, head, CHUNK), inside, 0.0).T
-        step = tl.where(inside.T, step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS), 0.0)
-        decay, residue, later = running_decay(step * tl.load(A + head[:, None], has_head, 0.0).to(tl.float32))
-        row = gates + chunk * (HEADS * ROWS * CHUNK) + (head[:, None] * (ROWS * CHUNK) + i[None, :])
+            bias = tl.load(dt_bias + head, has_head, 0.0).to(tl.float32)
+        raw_step = load_tokens(dt, dt_stride, first, end, 0, job * GATE_HEADS, HEADS, CHUNK, GATE_HEADS).T
+        step = tl.where(i < end - first, step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS), 0.0)
+        rate = tl.load(A + head, has_head, 0.0).to(tl.float32)
+        decay, residue, later = running_decay(step * rate, OPERAND == tl.float32)
+        row = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i)
         tl.store(row + DECAY * CHUNK, decay, has_head)
         tl.store(row + STEP * CHUNK, step, has_head)
-        tl.store(row + FADE * CHUNK, tl.exp2(decay), has_head)
         tl.store(row + WEIGHT * CHUNK, step * tl.exp2(later), has_head)
-        if ROWS > RESIDUE:
+        if OPERAND == tl.float32:
             tl.store(row + RESIDUE * CHUNK, residue, has_head)
     elif scores is not None:
-        group, n = job - gate_jobs, tl.arange(0, BLOCK_STATE)
-        has_key = chunk_mask(end - first, n, STATE_DIM, CHUNK)
-        keys = tl.load(chunk_pointers(B + group * STATE_DIM, B_stride, first, n, CHUNK), has_key, 0.0)
-        queries = tl.load(chunk_pointers(C + group * STATE_DIM, C_stride, first, n, CHUNK), has_key, 0.0)
-        square = scores + (chunk * GROUPS + group) * (CHUNK * CHUNK) + (i[:, None] * CHUNK + i[None, :])
-        tl.store(square, product(keys, queries.T, None, OPERAND))
+        group = job - gate_jobs
+        keys = load_tokens(B, B_stride, first, end, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
+        queries = load_tokens(C, C_stride, first, end, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
+        store_scratch(scores, chunk * GROUPS + group, product(keys, queries.T, None, OPERAND))
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "segment_length", "cu_seqlens"])
 def ssd_scan_kernel(
-    x: tl.tensor, x_stride: tl.tensor, B: tl.tensor, B_stride: tl.tensor, C: tl.tensor, C_stride: tl.tensor,
+    B: tl.tensor, B_stride: tl.tensor, C: tl.tensor, C_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
     z: tl.tensor, z_stride: tl.tensor, D: tl.tensor, D_head_stride: tl.tensor, D_stride: tl.tensor,
-    gates: tl.tensor, scores: tl.tensor, initial: tl.tensor, sums: tl.tensor, sum_fades: tl.tensor,
+    gates: tl.tensor, gate_blocks: tl.tensor, scores: tl.tensor, initial: tl.tensor, sums: tl.tensor, sum_fades: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, segment_length: tl.tensor,
-    y: tl.tensor, final: tl.tensor,
+    y: tl.tensor, y_stride: tl.tensor, final: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_STATE: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_STATE: tl.constexpr, CHUNK: tl.constexpr,
     OPERAND: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one segment, with BLOCK rows of one head's state.
@@ -90,8 +94,8 @@ def ssd_scan_kernel(
     if ((begin >= end) & (begin != start)) | (is_last & (y is None)):
         return
     stop = begin + tl.minimum(end - begin, segment_length)
-    group = head // (HEADS // GROUPS)
-    i, p, n = tl.arange(0, CHUNK), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_STATE)
+    group, column = head // (HEADS // GROUPS), tl.program_id(0) % blocks * BLOCK
+    p, n = column + tl.arange(0, BLOCK), tl.arange(0, BLOCK_STATE)
     state_size: tl.constexpr = HEADS * HEAD_DIM * STATE_DIM
     cells = (head * HEAD_DIM + p[:, None]) * STATE_DIM + n[None, :]
     has_cell = (p[:, None] < HEAD_DIM) & (n[None, :] < STATE_DIM)
@@ -109,34 +113,33 @@ def ssd_scan_kernel(
 
     first_chunk = first_piece(cu_seqlens, sequence, start, length, CHUNK) + (begin - start) // CHUNK
     for index in tl.range(tl.cdiv(stop - begin, CHUNK), num_stages=STAGES):
-        first, chunk = begin + index * CHUNK, (first_chunk + index).to(tl.int64)
-        row = gates + (chunk * HEADS + head) * (ROWS * CHUNK)
-        has_value, has_key = chunk_mask(stop - first, p, HEAD_DIM, CHUNK), chunk_mask(stop - first, n, STATE_DIM, CHUNK)
-        chunk_fade = tl.load(row + FADE * CHUNK + CHUNK - 1)
-        values = tl.load(chunk_pointers(x + head * HEAD_DIM, x_stride, first, p, CHUNK), has_value, 0.0).T
-        keys = tl.load(chunk_pointers(B + group * STATE_DIM, B_stride, first, n, CHUNK), has_key, 0.0)
+        first, chunk = begin + index * CHUNK, first_chunk + index
+        chunk_fade = tl.exp2(tl.load(gates + (chunk * HEADS + head).to(tl.int64) * (ROWS * CHUNK) + CHUNK - 1))
+        rows = load_scratch(gate_blocks, chunk * HEADS + head, ROWS, CHUNK)
+        even, odd = tl.split(tl.reshape(rows.T, (CHUNK, 2, 2)))
+        decay, weight = tl.split(even)
+        step, residue = tl.split(odd)
+        values = load_tokens(x, x_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK).T
+        keys = load_tokens(B, B_stride, first, stop, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
 
         if y is not None:
-            queries = tl.load(chunk_pointers(C + group * STATE_DIM, C_stride, first, n, CHUNK), has_key, 0.0).T
+            queries = load_tokens(C, C_stride, first, stop, group, 0, STATE_DIM, CHUNK, BLOCK_STATE).T
             if scores is None:
                 mix = product(keys, queries, None, OPERAND, FLIP)
             else:
-                mix = tl.load(scores + (chunk * GROUPS + group) * (CHUNK * CHUNK) + (i[:, None] * CHUNK + i[None, :]))
-            residue = tl.load(row + RESIDUE * CHUNK + i) if ROWS > RESIDUE else None
-            mix *= fade_between(tl.load(row + DECAY * CHUNK + i), residue) * tl.load(row + STEP * CHUNK + i)[:, None]
+                mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
+            mix *= fade_between(decay, residue if OPERAND == tl.float32 else None).T * step[:, None]
 
-            out = product(state, queries, None, OPERAND, FLIP) * tl.load(row + FADE * CHUNK + i)[None, :]
+            out = product(state, queries, None, OPERAND, FLIP) * tl.exp2(decay)[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
             out = product(values, mix, out, OPERAND, FLIP).T
             if z is not None:
-                gate = tl.load(chunk_pointers(z + head * HEAD_DIM, z_stride, first, p, CHUNK), has_value, 0.0)
+                gate = load_tokens(z, z_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK)
                 out *= activate(gate.to(tl.float32), "silu")
-            target = chunk_pointers(y + head * HEAD_DIM, HEADS * HEAD_DIM, first, p, CHUNK)
-            tl.store(target, narrow(out, y.dtype.element_ty), has_value)
+            store_tokens(y, y_stride, first, stop, head, column, HEAD_DIM, out)
 
-        weighted = values.to(tl.float32) * tl.load(row + WEIGHT * CHUNK + i)[None, :]
-        state = product(weighted, keys, state * chunk_fade, OPERAND, FLIP)
+        state = product(values.to(tl.float32) * weight[None, :], keys, state * chunk_fade, OPERAND, FLIP)
         state_fade *= chunk_fade
 
     if y is None:
@@ -170,28 +173,35 @@ def launch_scan(
     segment_length = tiles.segment_length(card, tile, programs, batch * length)
     is_cut = segment_length < length
 
-    operand, rows = (tl.bfloat16, RESIDUE.value) if x.dtype == torch.bfloat16 else (tl.float32, RESIDUE.value + 1)
+    operand = tl.bfloat16 if x.dtype == torch.bfloat16 else tl.float32
     chunks, places = count_pieces(x, cu_seqlens, tile.chunk), batch * length // segment_length if is_cut else 0
-    gates = final.new_empty((chunks, heads, rows, tile.chunk))
+    gates = final.new_empty((chunks, heads, ROWS.value, tile.chunk))
     scores = final.new_empty((chunks, groups, tile.chunk, tile.chunk)) if tile.share_scores else None
     sums, sum_fades = final.new_empty((places, *final.shape[1:])), final.new_empty((places, heads))
 
-    keys, bounds = (*token_rows(B), *token_rows(C)), (packed(cu_seqlens), len(final), length)
+    block_state = max(ceil_pow2(state_dim), 16)
+    keys = [part for each in (B, C) for part in token_blocks(each, tile.chunk, block_state, tile.descriptors)]
+    values = [part for each in (x, z) for part in token_blocks(each, tile.chunk, tile.block, tile.descriptors)]
+    bounds = (packed(cu_seqlens), len(final), length)
     shape = {
-        "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "BLOCK_STATE": max(ceil_pow2(state_dim), 16),
-        "CHUNK": tile.chunk, "ROWS": rows, "OPERAND": operand,
+        "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "BLOCK_STATE": block_state,
+        "CHUNK": tile.chunk, "OPERAND": operand,
     }  # fmt: skip
     launch(
         ssd_prepare_kernel, card, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
         *token_rows(dt), *keys, packed(A), packed(dt_bias), gates, scores, *bounds, *dt_limit,
-        **shape, SOFTPLUS=dt_softplus, num_warps=4,
+        **shape, SOFTPLUS=dt_softplus, num_warps=4, **matrix_options(card),
     )  # fmt: skip
-    inputs = (*token_rows(x), *keys, *token_rows(z), *skip_arguments(D), gates, scores, packed(initial_state))
+    prepared = (
+        gates,
+        scratch_blocks(gates, ROWS.value, tile.descriptors),
+        scratch_blocks(scores, tile.chunk, tile.descriptors),
+    )
+    inputs = (*keys, *values, *skip_arguments(D), *prepared, packed(initial_state), sums, sum_fades, *bounds)
     for out, stages in [(None, tile.state_stages)] * is_cut + [(y, tile.stages)]:
         launch(
             ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
-            *inputs, sums, sum_fades, *bounds, segment_length, out, final,
-            **shape, HEAD_DIM=head_dim, BLOCK=tile.block, FLIP=tile.flip, STAGES=stages,
-            num_warps=tile.warps, num_stages=1,
+            *inputs, segment_length, *token_blocks(out, tile.chunk, tile.block, tile.descriptors), final,
+            **shape, HEAD_DIM=head_dim, BLOCK=tile.block, FLIP=tile.flip, STAGES=stages, num_warps=tile.warps, **matrix_options(card),
         )  # fmt: skip
     return y, final

@@ -13,14 +13,15 @@ class ScanTile(NamedTuple):
     block: int
     warps: int
     stages: int
+    descriptors: bool = False
     flip: bool = False
     share_scores: bool = False
     residents: int = 2
-    state_stages: int = 1
+    state_stages: int = 3
 
 
 def scan_tile(card: Card, dtype: torch.dtype, heads: int, head_dim: int, state_dim: int) -> ScanTile:
-    return ScanTile(64, 64, 4, 2)
+    return ScanTile(64, 64, 4, 3, True)
 
 
 def segment_length(card: Card, tile: ScanTile, programs: int, tokens: int) -> int:
