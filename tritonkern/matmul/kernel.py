@@ -95,7 +95,7 @@ def _finish(
     place = (slot.to(tl.int64) * rows)[None, :] + row[:, None]
     mask = filled[None, :] & (row < rows)[:, None]
     if x_scales is not None:
-        scale = tl.where(expert < 0, 0.0, tl.load(x_scales + slot // share))
+        scale = tl.load(x_scales + slot // share)
         total *= scale[None, :]
     if ACTIVATION is not None:
         if gates is None:
@@ -108,7 +108,7 @@ def _finish(
         bound = tl.maximum(bound, 1e-37)
         total *= (1 / bound)[None, :]
         tl.store(out_scales + slot, bound, filled)
-    tl.store(out + place, narrow(total, out.dtype.element_ty), mask)
+    tl.store(out + place, narrow(tl.where(expert < 0, 0.0, total), out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -140,6 +140,7 @@ def multiply_tiles(
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
     await_inputs()
@@ -165,10 +166,12 @@ def multiply_tiles(
         panel = row_tile * (ROWS // PANEL)
         inside = tl.minimum(row // PANEL, panels - 1 - panel)
         at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, row % PANEL, columns)
-        source = _slots_at(order, begin + token, end) // share
-        end_step = tl.where(expert < 0, 0, end_step)
-        total = accumulate(at, x, blocks, source, slots // share, columns, first_step, end_step, LAYOUT, DEPTH, TAIL)
-        filled = begin + token < end
+        source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
+        if table is not None:
+            end_step = tl.where(expert < 0, first_step + 1, end_step)
+        total = accumulate(
+            at, x, blocks, source, filled, slots // share, columns, first_step, end_step, LAYOUT, DEPTH, TAIL, STAGES
+        )
         if partials is not None and turn >= rounds:
             tl.store(_partial(partials, program + shared, token, ROWS, TOKENS), total, filled[None, :])
         else:
@@ -237,7 +240,12 @@ def multiply(
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
     common = result, partials, order, table, slots, slots // len(x.values), rows, programs, split.parts
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}
-    loop = {"LAYOUT": layout_of(ggml_type), "DEPTH": tile.depth, "TAIL": columns % tile.depth != 0}
+    loop = {
+        "LAYOUT": layout_of(ggml_type),
+        "DEPTH": tile.depth,
+        "TAIL": columns % tile.depth != 0,
+        "STAGES": tile.stages,
+    }
     weight = kernel_operand(data, ggml_type, columns)
     launch(
         multiply_tiles,

@@ -51,6 +51,7 @@ def accumulate(
     x: tl.tensor,
     blocks: tl.tensor,
     source: tl.tensor,
+    filled: tl.tensor,
     sources: tl.tensor,
     columns: int,
     first_step: tl.tensor,
@@ -58,18 +59,20 @@ def accumulate(
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """float32 [weight rows at `at`, rows `source` of x], summed over steps of DEPTH columns. x has `sources` rows."""
     factor = normalising_factors(at)
     column = tl.arange(0, DEPTH)
     rows = (x + source.to(tl.int64) * columns)[None, :] + column[:, None]
     total = tl.zeros((factor.shape[0], source.shape[0]), tl.float32)
-    for step in range(first_step, end_step):
+    tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = step * DEPTH
+        mask = filled[None, :]
         if TAIL:
-            inputs = tl.load(rows + start, (column < columns - start)[:, None], other=0.0)
-        else:
-            inputs = tl.load(rows + start)
+            mask &= (column < columns - start)[:, None]
+        inputs = tl.load(rows + start, mask, other=0.0)
         if blocks is None:
             total = dot(half_weights(at, start, factor, LAYOUT, DEPTH, TAIL), inputs, total)
         else:

@@ -5,33 +5,49 @@ of WIDTH. With TAIL, the tile may pass the end of the rows, and weights there ar
 
 Small integers become fp16 without a conversion: OR them into the mantissa of a power of two, and subtract that
 power. Both steps work on two weights in one 32-bit register.
+
+Triton decodes in the matrix instruction's own register layout, with no trip through shared memory, only if every
+value comes from loads and constants. So no `arange` or run-time scalar enters the arithmetic here: fixed shifts are
+joined, shifts that differ by lane are loaded, and shifts that differ by step are chosen with `if`.
 """
 
 import triton
 import triton.language as tl
 
 from tritonkern.quant import layout
+from tritonkern.quant.pairs import and_or, fma_pairs, halves, low_half
 from tritonkern.runtime.primitives import fma, power_of_two
 
 PANEL = tl.constexpr(layout.PANEL)
 CHUNK = tl.constexpr(layout.CHUNK)
 EXPONENT_WORDS = tl.constexpr(layout.EXPONENT_WORDS)
 BOTH_HALVES = tl.constexpr(0x10001)
+LOW_BYTES = tl.constexpr(0xFF00FF)
+COUNTING = tl.constexpr(layout.COUNTING)
 FP16_1024 = tl.constexpr(0x6400)
 
 
 @triton.jit
 def open_rows(weight: tl.tuple, first: tl.tensor, panel: tl.tensor, row: tl.tensor, columns: int) -> tl.tuple:
     """A cursor on row `row[i]` of panel `first + panel[i]`. `weight` is from `kernel_operand`."""
-    panels, grid, offsets = weight
+    panels, constants, offsets = weight
     stride = offsets[len(offsets) - 1] + EXPONENT_WORDS
-    return panels + first.to(tl.int64) * stride + panel * stride, row, grid, offsets, columns
+    return panels + first.to(tl.int64) * stride + panel * stride, row, constants, offsets, columns
 
 
 @triton.jit
-def row_exponents(at: tl.tuple) -> tl.tensor:
-    panels, row, _, offsets, _ = at
-    return tl.load(panels + offsets[len(offsets) - 1] + row // 2) << (16 - row % 2 * 16) >> 16
+def _counting(at: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
+    """arange(COUNT), as a load."""
+    return tl.load(at[2] + tl.arange(0, COUNT))
+
+
+@triton.jit
+def _fan_out(words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on."""
+    if COUNT > 1:
+        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(words.shape[0], 2 * words.shape[1])
+        words = _fan_out(both, WIDTH, COUNT // 2)
+    return words
 
 
 @triton.jit
@@ -55,45 +71,56 @@ def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.conste
     values = _load(at, start, PLANE, WIDTH, TAIL)
     if PLANE.width < 32:
         PER_WORD: tl.constexpr = 32 // PLANE.width
-        COUNT: tl.constexpr = (WIDTH + PLANE.span - 1) // PLANE.span
-        if COUNT < PER_WORD:
-            first = (start.to(tl.uint32) // PLANE.span % PER_WORD).to(tl.int32)
-            values = values >> (first * PLANE.width) >> (tl.arange(0, COUNT) * PLANE.width)[None, :]
-        else:
-            values = values[:, :, None] >> (tl.arange(0, PER_WORD) * PLANE.width)[None, None, :]
-            values = values.reshape(values.shape[0], COUNT)
-        values &= (1 << PLANE.width) - 1
+        COUNT: tl.constexpr = min((WIDTH + PLANE.span - 1) // PLANE.span, PER_WORD)
+        for level in tl.static_range(5):  # where a word covers several tiles, move this one's part down
+            if COUNT <= 1 << level and 1 << level < PER_WORD:
+                moved = values >> (PLANE.width << level)
+                if start & (PLANE.span << level) != 0:
+                    values = moved
+        values = _fan_out(values, PLANE.width, COUNT) & ((1 << PLANE.width) - 1)
     if PLANE.higher is not None:
-        values |= _field(at, start, PLANE.higher, WIDTH, TAIL) << PLANE.width
+        HIGHER: tl.constexpr = PLANE.higher
+        values |= _field(at, start, HIGHER, WIDTH, TAIL) << PLANE.width
     return values
-
-
-@triton.jit
-def _low_half(word: tl.tensor) -> tl.tensor:
-    return word.to(tl.int16).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def _halves(pairs: tl.tensor) -> tl.tensor:
-    return tl.join(_low_half(pairs), _low_half(pairs >> 16))
 
 
 @triton.jit
 def _code_pairs(
     at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr, BIT: tl.constexpr
-) -> tl.tensor:
-    """[rows, chunk, j // 2, j % 2, t], with the codes at bit BIT + 4 * (j % 2) of each half, so two j share a shift."""
+) -> tl.tuple:
+    """Codes for even and for odd j, each [rows, chunk, j // 2, t], as fp16 pairs 1024 + code and 64 + code."""
     words = _load(at, start, PLANE, WIDTH, TAIL)
     ROWS: tl.constexpr = words.shape[0]
-    CHUNKS: tl.constexpr = WIDTH // CHUNK
-    two = tl.arange(0, 2)
-    words = words.reshape(ROWS, CHUNKS, PLANE.width, 1) >> (tl.arange(0, 4 // PLANE.width) * PLANE.width)
-    words = words.reshape(ROWS, CHUNKS, 1, 1, 4)
-    words = tl.where(two[:, None, None] == 0, words << BIT, words >> (8 - BIT))
-    pairs = words & ((1 << (4 * two + BIT)) * ((1 << PLANE.width) - 1) * BOTH_HALVES)[:, None]
-    if PLANE.higher is not None:
-        pairs |= _code_pairs(at, start, PLANE.higher, WIDTH, TAIL, BIT + PLANE.width)
-    return pairs
+    BITS: tl.constexpr = PLANE.width
+    if BITS < 4:
+        words = words[:, :, None] >> (_counting(at, 4 // BITS) * BITS)[None, None, :]
+    words = words.reshape(ROWS, WIDTH // CHUNK, 4)
+    words = tl.join(words << BIT, words >> (8 - BIT)).permute(0, 1, 3, 2)
+    MASK: tl.constexpr = ((1 << BITS) - 1 << BIT) * BOTH_HALVES
+    if PLANE.higher is None:
+        even, odd = _power(words, 0), _power(words, 4)
+    else:
+        HIGHER: tl.constexpr = PLANE.higher
+        even, odd = _code_pairs(at, start, HIGHER, WIDTH, TAIL, BIT + BITS)
+    return and_or(words, MASK, even), and_or(words, MASK << 4, odd)
+
+
+@triton.jit
+def _interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Two of [rows, chunk, j // 2, t, h] -> [rows, chunk, j // 2, j % 2, t, h], which is the order of K."""
+    return tl.join(even, odd).permute(0, 1, 2, 5, 3, 4)
+
+
+@triton.jit
+def _power(words: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """In both halves, the power of two whose mantissa bit BIT is worth 1."""
+    return tl.full(words.shape, (FP16_1024 - (BIT << 10)) * BOTH_HALVES, tl.int32)
+
+
+@triton.jit
+def _minus(pairs: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    biased = halves(pairs)
+    return biased - tl.full(biased.shape, VALUE, tl.float16)
 
 
 @triton.jit
@@ -101,16 +128,13 @@ def _integers(
     at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr, ZERO: tl.constexpr
 ) -> tl.tensor:
     """Codes minus ZERO."""
-    two = tl.arange(0, 2)[:, None]
     if PLANE.width == 8:
         words = _load(at, start, PLANE, WIDTH, TAIL)
-        pairs = (words.reshape(words.shape[0], WIDTH // CHUNK, 2, 1, 4) >> (8 * two)) & (0xFF * BOTH_HALVES)
-        bit = 0 * two
+        words = words.reshape(words.shape[0], WIDTH // CHUNK, 2, 4)
+        even, odd = and_or(words, LOW_BYTES, _power(words, 0)), and_or(words >> 8, LOW_BYTES, _power(words, 0))
     else:
-        pairs = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
-        bit = 4 * two
-    power = -(bit << 10) + FP16_1024  # mantissa bit `bit` of this power of two is worth 1
-    return _halves(pairs | power * BOTH_HALVES) - _low_half(power + (1 << bit) * ZERO)[:, :, None]
+        even, odd = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
+    return _interleave(_minus(even, 1024 + ZERO), _minus(odd, (1024 if PLANE.width == 8 else 64) + ZERO))
 
 
 @triton.jit
@@ -124,12 +148,9 @@ def _iq4_values(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1_values(
-    at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
-) -> tl.tensor:
-    """Twice the 4-bit float, as gguf's table has it. Its bits, moved into an fp16, are that value over 2^15."""
-    moved = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0) << (9 - 4 * tl.arange(0, 2))[:, None]
-    values = _halves(moved & (0x0E00 * BOTH_HALVES) | (moved & (0x1000 * BOTH_HALVES)) << 3)
+def _e2m1_values(pairs: tl.tensor) -> tl.tensor:
+    """Twice the 4-bit floats at bit 9, as gguf's table has them. Moved into an fp16, they are that over 2^15."""
+    values = halves(pairs & (0x0E00 * BOTH_HALVES) | (pairs & (0x1000 * BOTH_HALVES)) << 3)
     return values * tl.full(values.shape, 32768, tl.float16)
 
 
@@ -138,23 +159,26 @@ def _grid_values(
     at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
 ) -> tl.tensor:
     """[rows, octet, pair, half]. Signs go into the power of two, so subtracting it gives the signed value."""
-    grid = at[2]
-    index = _field(at, start, LAYOUT.codes, WIDTH, TAIL)
+    CODES: tl.constexpr = LAYOUT.codes
+    SIGNS: tl.constexpr = LAYOUT.signs
+    NUDGE: tl.constexpr = LAYOUT.nudge
+    grid, index = at[2] + COUNTING, _field(at, start, CODES, WIDTH, TAIL)
     ROWS: tl.constexpr = index.shape[0]
     WORDS: tl.constexpr = LAYOUT.codes.span // 4
     words = tl.load(grid + index[:, :, None] * WORDS + tl.arange(0, WORDS)).reshape(ROWS, WIDTH // 8, 2, 1)
-    pairs = ((words >> (8 * tl.arange(0, 2))) & (0xFF * BOTH_HALVES)).reshape(ROWS, WIDTH // 8, 4)
+    pairs = (words >> (_counting(at, 2) * 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
     if LAYOUT.signs is not None:
-        signs = _field(at, start, LAYOUT.signs, WIDTH, TAIL)
+        signs = _field(at, start, SIGNS, WIDTH, TAIL)
         if LAYOUT.sign_bits == 7:
             signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7  # a table of the parities of 0 to 15
-        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * tl.arange(0, 4))
+        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * _counting(at, 4))
         power = spread & (0x8000 * BOTH_HALVES - (1 << 32)) | FP16_1024 * BOTH_HALVES
-        values = _halves(pairs | power) - _halves(power)
+        values = halves(pairs | power) - halves(power)
     else:
-        nudge = _field(at, start, LAYOUT.nudge, WIDTH, TAIL)
-        biased = _halves(pairs | FP16_1024 * BOTH_HALVES).reshape(ROWS, nudge.shape[1], LAYOUT.nudge.span)
-        values = biased - _low_half(2 * nudge + 7 + FP16_1024)[:, :, None]
+        nudge = _field(at, start, NUDGE, WIDTH, TAIL)
+        SPAN: tl.constexpr = NUDGE.span
+        biased = halves(pairs | FP16_1024 * BOTH_HALVES).reshape(ROWS, WIDTH // SPAN, SPAN)
+        values = biased - low_half(2 * nudge + 7 + FP16_1024)[:, :, None]
     return values
 
 
@@ -165,12 +189,14 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
     if LAYOUT.kind == "grid":
         values = _grid_values(at, start, LAYOUT, WIDTH, TAIL)
     elif LAYOUT.kind == "e2m1":
-        values = _e2m1_values(at, start, PLANE, WIDTH, TAIL)
+        even, odd = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
+        values = _interleave(_e2m1_values((even & 0xF000F) << 9), _e2m1_values((odd & 0xF000F0) << 5))
     elif LAYOUT.kind == "table":
         values = _iq4_values(_integers(at, start, PLANE, WIDTH, TAIL, 6))
     else:
         values = _integers(at, start, PLANE, WIDTH, TAIL, LAYOUT.centre)
-    return values.reshape(values.shape[0], WIDTH // LAYOUT.group, LAYOUT.group)
+    GROUP: tl.constexpr = LAYOUT.group
+    return values.reshape(values.shape[0], WIDTH // GROUP, GROUP)
 
 
 @triton.jit
@@ -178,31 +204,34 @@ def scales(
     at: tl.tuple, start: tl.tensor, factor: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each group's scale and minimum times its row's `factor`, as float32 [rows, groups]. WIDTH is at most 256."""
-    bits = _field(at, start, LAYOUT.scale, WIDTH, TAIL)
-    if LAYOUT.scale.width == 8:
+    SCALE: tl.constexpr = LAYOUT.scale
+    SUBSCALE: tl.constexpr = LAYOUT.subscale
+    bits = _field(at, start, SCALE, WIDTH, TAIL)
+    if SCALE.width == 8:
         scale = tl.where(bits < 2, 0x200000 << (bits & 1), (bits - 1) << 23).to(tl.float32, bitcast=True)
     else:
-        scale = _low_half(bits).to(tl.float32)
-    scale *= (factor * LAYOUT.unit)[:, None]
-    minimum = _low_half(bits >> 16).to(tl.float32) * factor[:, None]
-    if LAYOUT.subscale is not None:
-        bits = _field(at, start, LAYOUT.subscale, WIDTH, TAIL)
+        scale = low_half(bits).to(tl.float32)
+    minimum = low_half(bits >> 16).to(tl.float32)
+    of_scale, of_minimum = factor[:, None] * LAYOUT.unit, factor[:, None]
+    if SUBSCALE is not None:
+        bits = _field(at, start, SUBSCALE, WIDTH, TAIL)
         if LAYOUT.has_minimum:
-            HALF: tl.constexpr = LAYOUT.subscale.width // 2
-            minimum *= (bits >> HALF).to(tl.float32)
-            scale *= (bits & ((1 << HALF) - 1)).to(tl.float32)
+            HALF: tl.constexpr = SUBSCALE.width // 2
+            of_minimum *= (bits >> HALF).to(tl.float32)
+            of_scale *= (bits & ((1 << HALF) - 1)).to(tl.float32)
         else:
-            scale *= bits.to(tl.float32) - LAYOUT.subscale_zero
-    return scale, minimum
+            of_scale = tl.fma(bits.to(tl.float32), of_scale, of_scale * -LAYOUT.subscale_zero)
+    return scale * of_scale, minimum * of_minimum
 
 
 @triton.jit
 def _floats(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
-    words = _load(at, start, LAYOUT.codes, WIDTH, TAIL)
+    PLANE: tl.constexpr = LAYOUT.codes
+    words = _load(at, start, PLANE, WIDTH, TAIL)
     if LAYOUT.name == "F32":
         values = words.to(tl.float32, bitcast=True)
     elif LAYOUT.name == "F16":
-        values = _halves(words).to(tl.float32)
+        values = halves(words).to(tl.float32)
     else:
         values = tl.join(words << 16, words & -0x10000).to(tl.float32, bitcast=True)
     return values.reshape(words.shape[0], WIDTH)
@@ -228,7 +257,9 @@ def exact_weights(
 @triton.jit
 def normalising_factors(at: tl.tuple) -> tl.tensor:
     """The power of two that brings each row into fp16's normal range. MI200 matrix units flush subnormals."""
-    return power_of_two(-row_exponents(at))
+    panels, row, _, offsets, _ = at
+    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int16))
+    return power_of_two(-tl.load(exponents + row).to(tl.int32))
 
 
 @triton.jit
@@ -243,7 +274,7 @@ def half_weights(
         scale, minimum = scales(at, start, factor, LAYOUT, WIDTH, TAIL)
         if LAYOUT.has_minimum:
             offset = tl.fma(scale, LAYOUT.centre, -minimum).to(tl.float16)
-            weights = fma(values, scale.to(tl.float16)[:, :, None], offset[:, :, None])
+            weights = fma_pairs(values, scale.to(tl.float16)[:, :, None], offset[:, :, None])
         else:
             weights = values * scale.to(tl.float16)[:, :, None]
     return weights.reshape(weights.shape[0], WIDTH)

@@ -22,6 +22,7 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2
 PANEL = 16
 CHUNK = 32
 EXPONENT_WORDS = PANEL // 2
+COUNTING = 4  # a format's constants start with the integers below this
 # A minimum is stored in the bits above its scale, so that one load fetches both.
 PARTNERS = {"scale": "minimum", "subscale": "subminimum"}
 

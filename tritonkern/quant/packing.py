@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from tritonkern.quant.layout import (
     CHUNK,
+    COUNTING,
     EXPONENT_WORDS,
     PANEL,
     PARTNERS,
@@ -142,22 +143,16 @@ def unpack(packed: Tensor, form: Format, rows: int, columns: int) -> Tensor:
 
 
 @cache
-def grid_table(ggml_type: int, device: torch.device) -> Tensor | None:
-    """A grid format's table as kernels read it: a byte a value, in words that hold values 0, 2, 1, 3 of four."""
-    form = format_of(ggml_type)
-    if form.kind != "grid":
-        return None
-    values = lookup_table(form)
-    if "nudge" in form.fields:
-        values = 8 * values + 8
-    return values.to(torch.uint8).view(-1, 2, 2).transpose(1, 2).flatten().view(torch.int32).to(device)
+def constants(ggml_type: int, device: torch.device) -> Tensor:
+    """int32: 0 to COUNTING - 1, and then a grid format's table, as words that hold its bytes 0, 2, 1, 3 of four."""
+    form, words = format_of(ggml_type), torch.arange(COUNTING, dtype=torch.int32, device="cpu")
+    if form.kind == "grid":
+        values = 8 * lookup_table(form) + 8 if "nudge" in form.fields else lookup_table(form)
+        words = torch.cat([words, values.to(torch.uint8).view(-1, 2, 2).transpose(1, 2).flatten().view(torch.int32)])
+    return words.to(device)
 
 
 def kernel_operand(data: Tensor, ggml_type: int, columns: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """What decode.py reads: panels, grid table (any tensor, if there is none) and plane offsets.
-
-    For the interpreter, blocks are packed here.
-    """
+    """What decode.py reads: panels, constants and plane offsets. For the interpreter, blocks are packed here."""
     panels = pack(data, format_of(ggml_type), data.device) if data.dtype == torch.uint8 else data
-    grid = grid_table(ggml_type, data.device)
-    return panels, panels if grid is None else grid, plane_offsets(layout_of(ggml_type), columns)
+    return panels, constants(ggml_type, data.device), plane_offsets(layout_of(ggml_type), columns)

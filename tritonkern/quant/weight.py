@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from tritonkern.quant.packing import grid_table, pack, unpack
+from tritonkern.quant.packing import constants, pack, unpack
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.checks import check_tensor
 
@@ -39,7 +39,7 @@ class QuantWeight:
             data = source.to(target, copy=True, memory_format=torch.contiguous_format).contiguous()
         else:
             data = pack(source, form, target)
-            grid_table(form.type, data.device)  # uploaded now, because a captured graph cannot do it
+            constants(form.type, data.device)  # uploaded now, because a captured graph cannot do it
         return cls(data, form.type, (*source.shape[:-1], source.shape[-1] // form.block_bytes * form.block_weights))
 
     def to_blocks(self) -> Tensor:

@@ -1,0 +1,47 @@
+"""Operations on two fp16 values in one 32-bit register.
+
+LLVM finds the single instruction for each of them on AMD. On NVIDIA it does not, so there they are spelled out.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from tritonkern.runtime.primitives import INTERPRETED, fma
+
+
+@triton.constexpr_function
+def has_ptx() -> bool:
+    return not INTERPRETED and is_cuda()
+
+
+@triton.jit
+def low_half(word: tl.tensor) -> tl.tensor:
+    return word.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def halves(pairs: tl.tensor) -> tl.tensor:
+    """int32 [...] -> fp16 [..., 2]."""
+    return tl.join(low_half(pairs), low_half(pairs >> 16))
+
+
+@triton.jit
+def and_or(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
+    """words & MASK | others."""
+    if has_ptx():
+        operands = words, tl.full(words.shape, MASK, tl.int32), others
+        result = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        result = words & MASK | others
+    return result
+
+
+@triton.jit
+def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c in fp16."""
+    if has_ptx():
+        result = tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", (a, b, c), tl.float16, True, 2)
+    else:
+        result = fma(a, b, c)
+    return result
