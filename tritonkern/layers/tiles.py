@@ -25,12 +25,16 @@ class AttentionTile(NamedTuple):
 
 def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -> AttentionTile:
     wide = padded_dim > 128
+    # RDNA holds each matrix operand twice, so it has registers for half as many keys.
+    keys = (32 if wide else 64) // (2 if card.family == "rdna" else 1)
     if decoding:
         # One sequence should fill the card.
         splits = min(ceil_pow2(max(2 * card.units // kv_heads, 2)), MOST_SPLITS)
-        return AttentionTile(16, 32 if wide else 64, splits, 4, 2 if card.backend == "cuda" else 1)
+        return AttentionTile(16, keys, splits, 4, 2 if card.backend == "cuda" else 1)
     if card.family == "hopper":
-        return AttentionTile(128, 64 if wide else 128, 1, 8, 2 if wide else 3)
+        return AttentionTile(128, 2 * keys, 1, 8, 2 if wide else 3)
     if card.family == "cdna":
-        return AttentionTile(64 if wide else 128, 32 if wide else 64, 1, 4, 1)
-    return AttentionTile(64, 16 if wide else 32, 1, 4, 1)
+        return AttentionTile(128, 32 if padded_dim > 64 else 64, 1, 8 if wide else 4, 1)
+    if card.family == "rdna":
+        return AttentionTile(64 if wide else 128, 16 if padded_dim > 64 else 32, 1, 8, 1)
+    return AttentionTile(64, keys, 1, 4, 2 if card.backend == "cuda" and not wide else 1)

@@ -1,6 +1,6 @@
 """Checks a loaded model's blocks against the references in float64, so that no wrong kernel is ever timed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,9 @@ from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.runtime.launch import ceil_div
 
 CHECKED_TOKENS = 320
+# One token may be this many times further off than all together: a sharp softmax magnifies the rounding of its scores.
+TOKEN_ALLOWANCE = 5
+EXPERTS_AT_ONCE = 64
 
 
 class CheckError(RuntimeError):
@@ -26,13 +29,14 @@ class CheckError(RuntimeError):
 
 
 class Checked(NamedTuple):
-    """`error` is the worst token's, out of `tokens` that ran in passes of `micro_batch`."""
+    """The relative error over `tokens` that ran in passes of `micro_batch`, and that of the worst among them."""
 
     block: int | None
     kind: str
     micro_batch: int
     tokens: int
     error: float
+    worst_token_error: float
     tolerance: float
 
 
@@ -68,6 +72,20 @@ def _finish(block: FeedForward, up: Tensor, gate: Tensor | None = None) -> Tenso
     return _project(block.outward, activations.ffn_activation(up, gate, block.activation))[0]
 
 
+def _experts(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """A few experts at a time, since the model may leave little memory. Ids outside those few give zeros."""
+
+    def few(w: QuantWeight, first: int) -> matmul.Blocks:
+        data = w.data[first : first + EXPERTS_AT_ONCE]
+        return _blocks(QuantWeight(data, w.ggml_type, (len(data), *w.shape[1:])))
+
+    total = torch.zeros_like(x)
+    for first in range(0, experts.up.shape[0], EXPERTS_AT_ONCE):
+        up, down, gate = few(experts.up, first), few(experts.down, first), experts.gate and few(experts.gate, first)
+        total += matmul.moe_block(x, up, down, gate, experts.activation, ids - first, weights)
+    return total
+
+
 def _mixture(block: Mixture, x: Tensor, ids: Tensor, tolerance: float) -> Tensor:
     """Rounding may swap experts that nearly tie, so the kernels' choice is checked, and then used on this side too."""
     _, scoring, bias, renormalise, scale = block.routing
@@ -79,23 +97,28 @@ def _mixture(block: Mixture, x: Tensor, ids: Tensor, tolerance: float) -> Tensor
         raise CheckError("the router did not choose the experts with the highest scores")
     weights = router.expert_weights(scores, ids, renormalise, scale)
     parts = _project(block.shared.inward, x) if block.shared else []
-    experts = block.experts
-    up, down, gate = _blocks(experts.up), _blocks(experts.down), experts.gate and _blocks(experts.gate)
-    y = matmul.moe_block(parts.pop(0) if block.latent_up else x, up, down, gate, experts.activation, ids, weights)
+    y = _experts(block.experts, parts.pop(0) if block.latent_up else x, ids, weights)
     if block.latent_up:
         y = _project(block.latent_up, y)[0]
     return y + _finish(block.shared, *parts) if block.shared else y
 
 
-def _check_layer(network: Network, layer: Layer, micro_batch: int) -> Checked:
-    """Whole micro-batches run, so the tiles are those of the timed run. Their first tokens are compared."""
+class _Run(NamedTuple):
+    """A block's float64 `inputs` [sequences, length, D], and what its kernels gave, [sequences * length, ...]."""
+
+    inputs: Tensor
+    outputs: Tensor
+    expert_ids: list[Tensor]
+
+
+def _run(network: Network, layer: Layer, micro_batch: int) -> _Run:
+    """Whole micro-batches run, so the tiles are those of the timed run. Their first tokens are kept."""
     block, device = layer.block, network.device
-    length = min(micro_batch, CHECKED_TOKENS)
+    length, shape = min(micro_batch, CHECKED_TOKENS), (micro_batch, network.width)
     generator = torch.Generator(device).manual_seed(micro_batch)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
     inputs, outputs, ids = [], [], []
     for _ in range(ceil_div(CHECKED_TOKENS, length)):
-        shape = micro_batch, network.width
         residual = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
         branch = torch.randn(shape, generator=generator, dtype=network.dtype, device=device)
         inputs.append(residual[:length].double() + network.branch_scale * branch[:length].double())
@@ -105,23 +128,34 @@ def _check_layer(network: Network, layer: Layer, micro_batch: int) -> Checked:
         outputs.append(torch.stack([each[:length] for each in branches]).double().sum(0))
         if isinstance(block, Mixture):
             ids.append(block.route(rows)[0][:length])
+    return _Run(norms.rms_norm(torch.stack(inputs), layer.norm, network.eps), torch.cat(outputs), ids)
 
-    x, tolerance = norms.rms_norm(torch.stack(inputs), layer.norm, network.eps), TOLERANCES["block"][network.dtype]
+
+def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tensor]:
     match block:
         case Mamba():
-            expected = _mamba(block, x)
+            return [_mamba(block, run.inputs) for run in runs]
         case Attention():
-            expected = _attention(block, x)
+            return [_attention(block, run.inputs) for run in runs]
         case FeedForward():
-            expected = _finish(block, *_project(block.inward, x))
-        case Mixture():
-            expected = _mixture(block, x.flatten(0, 1), torch.cat(ids), tolerance)
-        case _:
-            raise CheckError(f"there is no reference for a {type(block).__name__} block")
-    error = relative_error(torch.cat(outputs), expected.flatten(0, -2), per_row=True)
-    if error > tolerance:
-        raise CheckError(f"its relative error is {error:.2g}, and at most {tolerance:.0e} is allowed")
-    return Checked(layer.index_in_file, type(block).__name__, micro_batch, length * len(inputs), error, tolerance)
+            return [_finish(block, *_project(block.inward, run.inputs)) for run in runs]
+        case Mixture():  # all runs together, so that each expert is expanded once
+            x = torch.cat([run.inputs.flatten(0, 1) for run in runs])
+            ids = torch.cat([ids for run in runs for ids in run.expert_ids])
+            return _mixture(block, x, ids, tolerance).split_with_sizes([len(run.outputs) for run in runs])
+    raise CheckError("it has no reference")
+
+
+def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int]) -> Iterator[Checked]:
+    runs, tolerance = [_run(network, layer, size) for size in micro_batches], TOLERANCES["block"][network.dtype]
+    for size, run, expected in zip(micro_batches, runs, _expected(layer.block, runs, tolerance), strict=True):
+        error, worst = (relative_error(run.outputs, expected.flatten(0, -2), per_row) for per_row in (False, True))
+        if error > tolerance or worst > TOKEN_ALLOWANCE * tolerance:
+            raise CheckError(
+                f"at {size:,} tokens its relative error is {error:.2g} ({worst:.2g} for the worst token); "
+                f"the limits are {tolerance:.2g} and {TOKEN_ALLOWANCE * tolerance:.2g}"
+            )
+        yield Checked(layer.index_in_file, type(layer.block).__name__, size, len(run.outputs), error, worst, tolerance)
 
 
 def _weights(part: object) -> Iterator[QuantWeight]:
@@ -141,17 +175,16 @@ def _kind(block: Block) -> tuple[object, ...]:
     return type(block), *(w.ggml_type for w in _weights(block))
 
 
-def check_blocks(network: Network, micro_batches: Iterable[int]) -> list[Checked]:
+def check_blocks(network: Network, micro_batches: Sequence[int]) -> list[Checked]:
     """Check the first block of each kind at each size of micro-batch. Raises CheckError at the first that fails."""
     firsts: dict[tuple[object, ...], Layer] = {}
     for layer in network.layers:
         firsts.setdefault(_kind(layer.block), layer)
-    results = []
-    for size in micro_batches:
-        for layer in firsts.values():
-            try:
-                results.append(_check_layer(network, layer, size))
-            except CheckError as error:
-                where = f"block {layer.index_in_file} ({type(layer.block).__name__}) at {size:,} tokens"
-                raise CheckError(f"{where} disagrees with the reference: {error}") from None
+    results: list[Checked] = []
+    for layer in firsts.values():
+        try:
+            results += _check_layer(network, layer, micro_batches)
+        except CheckError as error:
+            name = f"block {layer.index_in_file} ({type(layer.block).__name__})"
+            raise CheckError(f"{name} fails its check against the reference: {error}") from None
     return results

@@ -98,8 +98,8 @@ def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> d
     passes = {part for length in workload.lengths for part in (min(length, size), length % size) if part}
     # The references have no tiles, so one size stands for all.
     checks = check_blocks(runner.network, sorted(passes) if runs_kernels(model.device) else [CHECKED_TOKENS])
-    worst = max(checks, key=lambda check: check.error)
-    say(f"Checked {len({check.block for check in checks})} blocks against the reference: worst error {worst.error:.1e}")
+    blocks, worst = len({(check.block, check.kind) for check in checks}), max(check.error for check in checks)
+    say(f"Checked {blocks} blocks against the float64 reference: the largest relative error is {worst:.1e}.")
     return {
         "format": REPORT_FORMAT,
         "device": describe_device(model.device),

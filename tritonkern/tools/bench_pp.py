@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-m", "--model", metavar="FILE", help="a GGUF file (default: a synthetic Nemotron)")
     parser.add_argument("-ub", "--micro-batch", type=positive, metavar="N", help="default: the largest that fits")
-    parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 1 on the CPU")
+    parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 2 on the CPU")
     parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${STREAM_K_VARIABLE}, or auto")
     parser.add_argument("--profile", action="store_true", help="list each kernel's share of one more run")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
     if note:
         say(f"No --model given: using {note}.")
     model = load(file, device, context=max(lengths))
-    repetitions = options.repetitions or (5 if on_gpu else 1)
+    repetitions = options.repetitions or (5 if on_gpu else 2)
     report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
     report["stream_k"] = {value: name for name, value in STREAM_K.items()}.get(os.getenv(STREAM_K_VARIABLE, ""), "auto")
     report["model"] = {

@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.model.variants import MODELS
+from tritonkern.model import plan
+from tritonkern.model.blocks import attention, feed_forward, mamba
+from tritonkern.model.loading import load
+from tritonkern.timing.pp import default_model
+from tritonkern.timing.synthetic import write_gguf
+from tritonkern.tools.cli import main
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    write_gguf(MODELS["nemotron-tiny"](), path)
+    return str(path)
+
+
+@pytest.fixture
+def run(device, references, monkeypatch, capsys):
+    monkeypatch.setenv("TRITONKERN_NO_WARMUP", "1")
+    monkeypatch.setenv("TRITONKERN_STREAM_K", "")
+    return lambda *arguments: (main([*arguments, "--device", str(device)]), *capsys.readouterr())
+
+
+def test_generate(run, path, device):
+    model = load(path, device)
+    status, out, err = run("generate", path, "-p", "hi", "--raw", "-n", "3")
+    assert (status, out) == (0, model.generate("hi", 3).text + "\n")
+    assert "2 prompt tokens" in err
+    assert "stopped at --max-tokens" in err
+    messages = [{"role": "system", "content": "be"}, {"role": "user", "content": "hi"}]
+    _, out, _ = run("generate", path, "-p", "hi", "--system", "be", "-n", "3", "--temperature", "1", "--seed", "4")
+    assert out == model.generate(messages, 3, 1.0, seed=4).text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [(["--top-p", "2"], "top_p is 2.0"), (["--context", "4"], "do not fit the context of 4")]
+)
+def test_errors_are_one_line(run, path, options, message):
+    status, out, err = run("generate", path, "-p", "hello", *options)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_a_missing_file(run, tmp_path):
+    status, _, err = run("generate", str(tmp_path / "absent.gguf"), "-p", "hi")
+    assert status == 1
+    assert "absent.gguf" in err
+
+
+def test_pp_json(run, path):
+    status, out, _ = run(
+        "bench", "pp", "-m", path, "--len", "100,300", "200", "-ub", "200", "-r", "2", "--stream-k", "off", "--json"
+    )
+    report = json.loads(out)
+    assert (status, report["format"], report["stream_k"], report["model"]["layers"]) == (0, 1, "off", 6)
+    assert {check["kind"] for check in report["checks"]} == {"Mamba", "Attention", "Mixture"}
+    assert min(check["tokens"] for check in report["checks"]) >= 300
+    assert [(each["length"], each["micro_batch"]) for each in report["results"]] == [(100, 100), (300, 200), (200, 200)]
+    for each in report["results"]:
+        first, second = (each["length"] / seconds for seconds in each["seconds"])
+        assert each["tokens_per_second"]["mean"] == pytest.approx((first + second) / 2)
+
+
+@pytest.mark.parametrize(("tokens", "factor"), [(slice(None), 1.4), (299, 0), (299, torch.nan)])
+@pytest.mark.parametrize(
+    ("module", "op", "kind"),
+    [(mamba, "ssd_scan", "Mamba"), (feed_forward, "moe_block", "Mixture"), (attention, "attention", "Attention")],
+)
+def test_a_planted_fault_stops_pp(run, path, monkeypatch, module, op, kind, tokens, factor):
+    right = getattr(module, op)
+
+    def wrong(*args, **kwargs):
+        result = right(*args, **kwargs)
+        out = (result[0] if isinstance(result, tuple) else result).view(320, -1)
+        out[tokens, : out.shape[1] // 4] *= factor
+        return result
+
+    monkeypatch.setattr(module, op, wrong)
+    status, out, err = run("bench", "pp", "-m", path, "--len", "320")
+    assert (status, out) == (1, "")
+    assert f"({kind}) fails its check against the reference" in err
+
+
+def test_the_default_model_loses_layers_until_it_fits(monkeypatch):
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 16 << 30)
+    file, note = default_model(torch.device("meta"), 16384)
+    assert 10 < (layers := file.metadata["nemotron_h_moe.block_count"]) < 26
+    assert f"{layers} layers (26 do not fit)" in note
+
+
+def test_pp_script_in_a_bare_checkout(tmp_path):
+    script = Path(__file__).parents[2] / "bench" / "pp.py"
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    command = [sys.executable, script, "--len", "64", "--device", "cpu", "--profile"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    for words in ("random weights", "PyTorch reference", "pp64", "t/s", "tritonkern::ssd_scan"):
+        assert words in done.stdout
+    assert "on the CPU" in done.stderr
