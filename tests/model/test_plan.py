@@ -44,6 +44,7 @@ def refuse(file, error, message, **options):
         ("nemotron-tiny", {"feed_forward_length": [0, 352]}, ModelFileError, "feed_forward_length .* for block 2"),
         ("nemotron-tiny", {"expert_used_count": 13}, ModelFileError, "at most the 12 experts"),
         ("nemotron-tiny", {"expert_group_count": 4, "expert_group_used_count": 2}, UnsupportedError, "group_count"),
+        ("mamba2-tiny", {"ssm.conv_kernel": 99}, ModelFileError, "conv_kernel is 99"),
         ("mamba2-tiny", {"ssm.group_count": 3}, ModelFileError, "a multiple of 3"),
     ],
 )

@@ -62,9 +62,11 @@ def rope_and_store_kernel(
     token = tl.program_id(0).to(tl.int64)
     sequence = tl.program_id(0) // length
     position = tl.load(starts + sequence) + tl.program_id(0) % length
+    if position >= capacity:
+        return
     columns = tl.arange(0, PADDED_DIM)[None, :]
     kv_heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
-    present = (kv_heads < KV_HEADS) & (columns < HEAD_DIM) & (position < capacity)
+    present = (kv_heads < KV_HEADS) & (columns < HEAD_DIM)
     k += token * k_stride + kv_heads * HEAD_DIM
     value = tl.load(v + token * v_stride + kv_heads * HEAD_DIM + columns, present)
     if PAIRS == 0:

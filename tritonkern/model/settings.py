@@ -20,10 +20,10 @@ class Settings(NamedTuple):
             return value[self.layer]
         return value
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value < 2**31:
-            raise self.wrong(key, f"a whole number from {least}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.wrong(key, f"a whole number from {least} to {most:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

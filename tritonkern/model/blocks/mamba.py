@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
+from tritonkern.layers.conv import MAX_WIDTH, causal_conv1d, causal_conv1d_step
 from tritonkern.layers.norms import gated_group_norm
 from tritonkern.matmul.rows import Rows
 from tritonkern.model.cache import Recurrent, Step
 from tritonkern.model.reader import Reader
 from tritonkern.ssd import ssd_scan, ssd_step
+from tritonkern.ssd.ops import MAX_KEYS
 
 
 class Mamba:
     def __init__(self, reader: Reader) -> None:
         settings = reader.settings
-        inner, self.state_dim = settings.count("ssm.inner_size"), settings.count("ssm.state_size")
+        inner, self.state_dim = settings.count("ssm.inner_size"), settings.count("ssm.state_size", most=MAX_KEYS)
         self.heads, self.groups = settings.count("ssm.time_step_rank"), settings.count("ssm.group_count")
         if inner % self.heads or self.heads % self.groups:
             raise settings.wrong("ssm.time_step_rank", f"a divisor of {inner} and a multiple of {self.groups}")
@@ -24,7 +25,8 @@ class Mamba:
         self.conv_sizes = [inner, self.groups * self.state_dim, self.groups * self.state_dim]
         channels = sum(self.conv_sizes)
         self.inward = reader.stacked(settings.width, {"ssm_in": [inner, channels, self.heads]})
-        self.conv_weight = reader.floats("ssm_conv1d.weight", channels, settings.count("ssm.conv_kernel", least=2))
+        taps = settings.count("ssm.conv_kernel", least=2, most=MAX_WIDTH)
+        self.conv_weight = reader.floats("ssm_conv1d.weight", channels, taps)
         self.conv_bias = reader.optional_floats("ssm_conv1d.bias", channels)
         self.dt_bias, self.A, self.D = (reader.floats(name, self.heads) for name in ("ssm_dt.bias", "ssm_a", "ssm_d"))
         self.norm = reader.floats("ssm_norm.weight", self.groups, inner // self.groups)
