@@ -5,9 +5,9 @@ from torch import Tensor
 
 from tritonkern.delta.scan import launch_scan
 from tritonkern.delta.step import launch_step
-from tritonkern.recurrent.chunks import MAX_KEYS
 from tritonkern.recurrent.pool import check_pool, new_record, update_record_shape
 from tritonkern.recurrent.sequences import check_sequences, new_results
+from tritonkern.recurrent.tiles import MAX_KEYS
 from tritonkern.ref import delta as reference
 from tritonkern.runtime.checks import check_choice, check_tensor
 from tritonkern.runtime.registry import register

@@ -1,19 +1,22 @@
 """The part of the chunked delta rule that needs no state, and so runs on all chunks at once.
 
 Let error[j] be v[j] less what the state from before the chunk predicts for it. Each token also sees the updates of the
-tokens before it in the chunk, which is a triangular system. Its solution is folded into two matrices:
+tokens before it in the chunk, which is a triangular system. Its solution is folded into two results:
 
-    outputs[i] += sum over j of scores[i, j] * error[j]
-    state += sum over i and j of k[i] (solve[i, j] * error[j])^T
+    outputs[i] += sum over j of error[j] * scores[j, i]
+    state += sum over j of solved_keys[j] error[j]^T
+
+The updates themselves are never rounded to bf16. When keys are alike they are large and nearly cancel.
 """
 
 import triton
 import triton.language as tl
 
 from tritonkern.delta.gates import SHRINK, inverse_norm, load_decay_constants, log_decay_and_rate
-from tritonkern.recurrent.blocks import load_tokens, store_scratch
+from tritonkern.recurrent.blocks import store_scratch, store_tokens
 from tritonkern.recurrent.chunks import fade_between, product, running_decay
 from tritonkern.recurrent.sequences import find_piece
+from tritonkern.recurrent.state import inner_products, load_keys
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
 
 # The rows of `gates` [chunks, heads, ROWS, CHUNK]. The walk reads the first two, which are what is left of the old
@@ -27,10 +30,11 @@ BASE = tl.constexpr(16)
 def delta_prepare_kernel(
     q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor,
     g: tl.tensor, g_stride: tl.tensor, beta: tl.tensor, beta_stride: tl.tensor, A: tl.tensor, dt_bias: tl.tensor,
-    gates: tl.tensor, solve: tl.tensor, scores: tl.tensor,
+    gates: tl.tensor, solved_keys: tl.tensor, solved_stride: tl.tensor, scores: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, BLOCK_KEY: tl.constexpr, CHUNK: tl.constexpr,
-    BLOCK_READERS: tl.constexpr, TILED: tl.constexpr, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_READERS: tl.constexpr, TILED: tl.constexpr, OPERAND: tl.constexpr,
+    NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one chunk of one key head, and then each value head that reads it.
 
@@ -48,79 +52,78 @@ def delta_prepare_kernel(
     head, is_reader = first_head + tl.minimum(reader, readers - 1) * head_step, reader < readers
     token, has_token = (first + i[None, :]).to(tl.int64), i[None, :] < end - first
 
-    keys = load_tokens(k, k_stride, first, end, key_head, 0, KEY_DIM, CHUNK, BLOCK_KEY)
-    queries = load_tokens(q, q_stride, first, end, key_head, 0, KEY_DIM, CHUNK, BLOCK_KEY)
+    keys = load_keys(k, k_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
+    queries = load_keys(q, q_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
     raw_decay = tl.load(g + token * g_stride + head, has_token, 0.0)
     raw_rate = tl.load(beta + token * beta_stride + head, has_token, 0.0)
     constants = load_decay_constants(A, dt_bias, head)
     keys, key_exponent, key_factor = _scale_rows(keys, OPERAND, NORMALIZE)
     queries, query_exponent, query_factor = _scale_rows(queries, OPERAND, NORMALIZE)
-    overlap = narrow(tl.where(i[:, None] > i[None, :], product(keys, keys.T, None, OPERAND), 0.0), OPERAND)
-    attention = narrow(product(queries, keys.T, None, OPERAND), OPERAND)
+    overlap = narrow(tl.where(i[:, None] < i[None, :], inner_products(keys, keys, OPERAND), 0.0), OPERAND)
+    attention = narrow(inner_products(keys, queries, OPERAND), OPERAND)
 
     # The gates of all these heads are made at once. Reading them back puts each in the layout that its use needs.
     log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
-    decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), OPERAND == tl.float32)
+    decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), tl.float32 == OPERAND)
     key_size, query_factor = (key_factor * power_of_two(key_exponent))[None, :], query_factor[None, :] * scale
     rows = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i[None, :])
     tl.store(rows + KEY_FADE * CHUNK, tl.exp2(decay) * key_factor[None, :], is_reader)
     tl.store(rows + QUERY_FADE * CHUNK, tl.exp2(decay) * query_factor, is_reader)
     tl.store(rows + DECAY * CHUNK, decay, is_reader)
-    if OPERAND == tl.float32:
+    if tl.float32 == OPERAND:
         tl.store(rows + RESIDUE * CHUNK, residue, is_reader)
     tl.store(rows + COUPLING * CHUNK, -rate * key_size * key_size, is_reader)
     tl.store(rows + RATE * CHUNK, rate * key_size, is_reader)
-    tl.store(rows + TO_END * CHUNK, tl.exp2(later) * power_of_two(-key_exponent)[None, :], is_reader)
+    tl.store(rows + TO_END * CHUNK, tl.exp2(later), is_reader)
     tl.store(rows + QUERY_SIZE * CHUNK, query_factor * power_of_two(query_exponent)[None, :], is_reader)
     tl.debug_barrier()
 
     for index in range(readers):
-        place = chunk * HEADS + first_head + index * head_step
-        _solve(overlap, attention, gates + place.to(tl.int64) * (ROWS * CHUNK) + i, solve, scores, place, OPERAND)
+        value_head = first_head + index * head_step
+        row = gates + (chunk * HEADS + value_head).to(tl.int64) * (ROWS * CHUNK) + i
+        lost = tl.load(row + RESIDUE * CHUNK) if OPERAND == tl.float32 else None
+        between = fade_between(tl.load(row + DECAY * CHUNK), lost)
+        mix = narrow(attention.to(tl.float32) * between, OPERAND)
+        inverse = _invert(overlap.to(tl.float32) * between * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
+
+        weight, query_size = tl.load(row + RATE * CHUNK)[:, None], tl.load(row + QUERY_SIZE * CHUNK)[None, :]
+        to_end = narrow(inverse * tl.load(row + TO_END * CHUNK)[None, :], OPERAND)
+        store_scratch(scores, chunk * HEADS + value_head, product(inverse, mix, None, OPERAND) * weight * query_size)
+        for part in tl.static_range(len(keys)):
+            solved = product(to_end, keys[part], None, OPERAND) * weight
+            store_tokens(solved_keys, solved_stride, first, end, value_head, part * SLICE, KEY_DIM, solved)
 
 
 @triton.jit
-def _solve(
-    overlap: tl.tensor, attention: tl.tensor, rows: tl.tensor, solve: tl.tensor, scores: tl.tensor, place: tl.tensor,
-    OPERAND: tl.constexpr,
-) -> None:  # fmt: skip
-    """One value head's two matrices, from k k^T below the diagonal and q k^T."""
-    CHUNK: tl.constexpr = overlap.shape[0]
-    residue = tl.load(rows + RESIDUE * CHUNK) if OPERAND == tl.float32 else None
-    between = fade_between(tl.load(rows + DECAY * CHUNK), residue)
-    mix = narrow(attention.to(tl.float32) * between, OPERAND)
-    inverse = _invert(overlap.to(tl.float32) * between * tl.load(rows + COUPLING * CHUNK)[:, None], OPERAND)
-    rate, to_end = tl.load(rows + RATE * CHUNK)[None, :], tl.load(rows + TO_END * CHUNK)[:, None]
-    query_size = tl.load(rows + QUERY_SIZE * CHUNK)[:, None]
-    mixed = product(mix, inverse, None, OPERAND)
-    store_scratch(solve, place, inverse * rate * to_end)
-    store_scratch(scores, place, mixed * rate * query_size)
-
-
-@triton.jit
-def _scale_rows(x: tl.tensor, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _scale_rows(x: tl.tuple, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Rows over 2^exponent, so that their largest value is 1 to 2; the exponents; and NORMALIZE's factors."""
-    x = x.to(tl.float32)
-    exponent = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x), 1)), -110), 110)
-    x *= power_of_two(-exponent)[:, None]
+    largest = tl.abs(x[0].to(tl.float32))
+    for part in tl.static_range(1, len(x)):
+        largest = tl.maximum(largest, tl.abs(x[part].to(tl.float32)))
+    exponent = tl.minimum(tl.maximum(exponent_of(tl.max(largest, 1)), -110), 110)
+    scaled, squares = (), tl.zeros_like(largest)
+    for part in tl.static_range(len(x)):
+        rows = x[part].to(tl.float32) * power_of_two(-exponent)[:, None]
+        scaled += (narrow(rows, OPERAND),)
+        squares += rows * rows
     factor = tl.full(exponent.shape, 1.0, tl.float32)
     if NORMALIZE:
         shrunk = power_of_two(exponent) * SHRINK
-        factor = inverse_norm(tl.sum(x * x, 1) * shrunk * shrunk)
-    return narrow(x, OPERAND), exponent, factor
+        factor = inverse_norm(tl.sum(squares, 1) * shrunk * shrunk)
+    return scaled, exponent, factor
 
 
 @triton.jit
-def _invert(lower: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """(I - lower)^-1 for a strictly lower triangular matrix, from its diagonal blocks of 4, then of 16.
+def _invert(upper: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """(I - upper)^-1 for a strictly upper triangular matrix, from its diagonal blocks of 4, then of 16.
 
     A power series over the whole matrix would be shorter, but its terms are huge when keys are alike.
     """
-    size: tl.constexpr = lower.shape[0]
+    size: tl.constexpr = upper.shape[0]
     count: tl.constexpr = size // BASE
     block, i = tl.arange(0, count), tl.arange(0, BASE)
     on_diagonal = block[:, None, None, None] == block[None, None, :, None]
-    blocks = tl.sum(tl.where(on_diagonal, tl.reshape(lower, (count, BASE, count, BASE)), 0.0), 2)
+    blocks = tl.sum(tl.where(on_diagonal, tl.reshape(upper, (count, BASE, count, BASE)), 0.0), 2)
 
     identity = tl.broadcast_to(tl.where(i[None, :, None] == i[None, None, :], 1.0, 0.0), blocks.shape)
     is_near = i[None, :, None] // 4 == i[None, None, :] // 4
@@ -136,7 +139,7 @@ def _invert(lower: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
         copies = tl.where(i[:, None] == j[None, :] % BASE, 1.0, 0.0)
         is_inside = j[:, None] // BASE == j[None, :] // BASE
         diagonal = tl.where(is_inside, product(tl.reshape(inverse, (size, BASE)), copies, None, OPERAND), 0.0)
-        inverse = _merge(diagonal, tl.where(is_inside, 0.0, lower), count, OPERAND)
+        inverse = _merge(diagonal, tl.where(is_inside, 0.0, upper), count, OPERAND)
     return tl.reshape(inverse, (size, size))
 
 

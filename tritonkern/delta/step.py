@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.delta import tiles
 from tritonkern.delta.gates import SHRINK, inverse_norm, key_head_of, load_decay_constants, log_decay_and_rate
 from tritonkern.recurrent.pool import (
     ENTRY_TAIL,
@@ -17,6 +16,7 @@ from tritonkern.recurrent.pool import (
     replay_updates,
 )
 from tritonkern.recurrent.sequences import packed, token_rows
+from tritonkern.recurrent.tiles import step_warps
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import LOG2_E, await_inputs, narrow
 
@@ -130,6 +130,6 @@ def launch_step(
         packed(A), packed(dt_bias), o, tokens, key_dim**-0.5 if scale is None else scale,
         HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
         NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
-        num_warps=tiles.step_warps(card, key_dim), num_stages=1, enable_fp_fusion=False,
+        num_warps=step_warps(card, key_dim), num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip
     return o

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonkern.recurrent.sequences import token_rows
@@ -35,6 +35,12 @@ def scratch_blocks(scratch: Tensor | None, rows: int, descriptors: bool) -> Any:
 
 
 @triton.jit
+def _coordinates(first: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tuple:
+    outer, middle, row = to_ragged_indices(first, end - first, 0)
+    return outer, middle, row, column
+
+
+@triton.jit
 def _locate(
     x: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor, head: tl.tensor, column: tl.tensor,
     DIM: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
@@ -53,7 +59,7 @@ def load_tokens(
 ) -> tl.tensor:  # fmt: skip
     """[CHUNK, BLOCK] of one head, from token `first` and `column` on. It is zero from token `end` and column DIM on."""
     if isinstance(x, tl.tensor_descriptor):
-        block = load_ragged(x, first, end - first, [0, head * DIM + column])
+        block = tl.reshape(x.load(_coordinates(first, end, head * DIM + column)), (CHUNK, BLOCK))
     else:
         pointers, mask = _locate(x, stride, first, end, head, column, DIM, CHUNK, BLOCK)
         block = tl.load(pointers, mask, 0.0)
@@ -66,7 +72,8 @@ def store_tokens(
     DIM: tl.constexpr, block: tl.tensor,
 ) -> None:  # fmt: skip
     if isinstance(x, tl.tensor_descriptor):
-        store_ragged(x, first, end - first, [0, head * DIM + column], narrow(block, x.dtype))
+        box = tl.reshape(narrow(block, x.dtype), (1, 1, block.shape[0], block.shape[1]))
+        x.store(_coordinates(first, end, head * DIM + column), box)
     else:
         pointers, mask = _locate(x, stride, first, end, head, column, DIM, block.shape[0], block.shape[1])
         tl.store(pointers, narrow(block, x.dtype.element_ty), mask)

@@ -4,18 +4,10 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from tritonkern.runtime.card import Card
 from tritonkern.runtime.primitives import INTERPRETED, LOG2_E, dot
 
-# Keys (SSD's state_dim) are held whole by one program.
-MAX_KEYS = 512
 # 2^-160 is zero in float32. Stronger decays are cut to it, so that they do not swamp a running sum.
 STRONGEST_DECAY = tl.constexpr(-160.0)
-
-
-def matrix_options(card: Card) -> dict[str, int]:
-    """On CDNA, the 16 x 16 instruction gives each wave whole rows of the state, so that it never passes through LDS."""
-    return {"matrix_instr_nonkdim": 16} if card.family == "cdna" else {}
 
 
 @triton.jit
@@ -46,12 +38,12 @@ def running_decay(log_decay: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
-    """[i, j]: the part of token j that is left at token i, or 0 if i comes first. `residue` may be None."""
+    """[j, i]: the part of token j that is left at token i, or 0 if i comes first. `residue` may be None."""
     token = tl.arange(0, decay.shape[0])
-    exponent = decay[:, None] - decay[None, :]
+    exponent = decay[None, :] - decay[:, None]
     if residue is not None:
-        exponent += residue[:, None] - residue[None, :]
-    return tl.exp2(tl.where(token[:, None] >= token[None, :], exponent, -float("inf")))
+        exponent += residue[None, :] - residue[:, None]
+    return tl.exp2(tl.where(token[:, None] <= token[None, :], exponent, -float("inf")))
 
 
 @triton.jit
@@ -67,11 +59,10 @@ def product(
         if total is not None:
             total = total.T
     if tl.float32 == OPERAND:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-        a_high, b_high = _rounded(a, tl.bfloat16), _rounded(b, tl.bfloat16)
-        total = dot(_rounded(a - a_high.to(tl.float32), tl.bfloat16), b_high, total)
-        total = dot(a_high, _rounded(b - b_high.to(tl.float32), tl.bfloat16), total)
-        total = dot(a_high, b_high, total)
+        a_high, a_low = _split(a)
+        b_high, b_low = _split(b)
+        b_high, b_low = _pinned(b_high), _pinned(b_low)
+        total = dot(a_high, b_high, dot(a_high, b_low, dot(a_low, b_high, total)))
     else:
         total = dot(_rounded(a, OPERAND), _rounded(b, OPERAND), total)
     if FLIP:
@@ -80,9 +71,37 @@ def product(
 
 
 @triton.jit
+def chained(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    """x, as if it depended on the result `earlier` of the same shape. The choice folds away in the machine code.
+
+    Triton's AMD backend gives each wave whole rows only in products that feed one another. In the others it splits
+    the columns too, and the state would pass through LDS at every chunk.
+    """
+    if is_hip():
+        x = tl.where(tl.arange(0, x.shape[1])[None, :] >= 0, x, earlier)
+    return x
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    x = x.to(tl.float32)
+    high = _rounded(x, tl.bfloat16)
+    return high, _rounded(x - high.to(tl.float32), tl.bfloat16)
+
+
+@triton.jit
+def _pinned(x: tl.tensor) -> tl.tensor:
+    """x, computed before it is handed to the waves. Triton's AMD backend would have every wave compute all of it."""
+    if is_hip():
+        bits = tl.inline_asm_elementwise("", "=v,0", [x.to(tl.int16, bitcast=True)], tl.int16, is_pure=False, pack=1)
+        x = bits.to(x.dtype, bitcast=True)
+    return x
+
+
+@triton.jit
 def _rounded(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if x.dtype != OPERAND:
-        if OPERAND == tl.bfloat16 and (INTERPRETED or is_hip()):
+        if tl.bfloat16 == OPERAND and (INTERPRETED or is_hip()):
             # AMD cards round to bf16 in software. Sending ties away from zero takes one instruction, and to even four.
             x = ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
         else:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tritonkern.recurrent.chunks import MAX_KEYS
 from tritonkern.recurrent.pool import check_pool, new_record, update_record_shape
 from tritonkern.recurrent.sequences import check_sequences, new_results
+from tritonkern.recurrent.tiles import MAX_KEYS
 from tritonkern.ref import ssd as reference
 from tritonkern.runtime.checks import check_tensor
 from tritonkern.runtime.registry import register

@@ -20,9 +20,11 @@ from tritonkern.recurrent.blocks import (
     store_tokens,
     token_blocks,
 )
-from tritonkern.recurrent.chunks import fade_between, matrix_options, product, running_decay
+from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay
 from tritonkern.recurrent.sequences import count_pieces, find_piece, first_piece, new_results, packed, token_rows
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
+from tritonkern.recurrent.state import advance_state, inner_products, load_keys, load_state, store_state
+from tritonkern.recurrent.tiles import matrix_options
+from tritonkern.runtime.launch import card_of, ceil_div, launch
 from tritonkern.runtime.primitives import activate, await_inputs
 from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
@@ -33,12 +35,12 @@ DECAY, STEP, WEIGHT, RESIDUE, ROWS = map(tl.constexpr, range(5))
 GATE_HEADS = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["sequences", "length", "cu_seqlens"])
+@triton.jit(do_not_specialize=["sequences", "length", "cu_seqlens", "dt", "dt_stride"])
 def ssd_prepare_kernel(
     dt: tl.tensor, dt_stride: tl.tensor, B: tl.tensor, B_stride: tl.tensor, C: tl.tensor, C_stride: tl.tensor,
     A: tl.tensor, dt_bias: tl.tensor, gates: tl.tensor, scores: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, dt_low: tl.tensor, dt_high: tl.tensor,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, STATE_DIM: tl.constexpr, BLOCK_STATE: tl.constexpr,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, STATE_DIM: tl.constexpr, SLICE: tl.constexpr,
     CHUNK: tl.constexpr, OPERAND: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one chunk: the gates of GATE_HEADS heads, or the scores B C^T that the heads of one group share."""
@@ -56,30 +58,30 @@ def ssd_prepare_kernel(
         raw_step = load_tokens(dt, dt_stride, first, end, 0, job * GATE_HEADS, HEADS, CHUNK, GATE_HEADS).T
         step = tl.where(i < end - first, step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS), 0.0)
         rate = tl.load(A + head, has_head, 0.0).to(tl.float32)
-        decay, residue, later = running_decay(step * rate, OPERAND == tl.float32)
+        decay, residue, later = running_decay(step * rate, tl.float32 == OPERAND)
         row = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i)
         tl.store(row + DECAY * CHUNK, decay, has_head)
         tl.store(row + STEP * CHUNK, step, has_head)
         tl.store(row + WEIGHT * CHUNK, step * tl.exp2(later), has_head)
-        if OPERAND == tl.float32:
+        if tl.float32 == OPERAND:
             tl.store(row + RESIDUE * CHUNK, residue, has_head)
     elif scores is not None:
         group = job - gate_jobs
-        keys = load_tokens(B, B_stride, first, end, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
-        queries = load_tokens(C, C_stride, first, end, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
-        store_scratch(scores, chunk * GROUPS + group, product(keys, queries.T, None, OPERAND))
+        keys = load_keys(B, B_stride, first, end, group, STATE_DIM, CHUNK, SLICE)
+        queries = load_keys(C, C_stride, first, end, group, STATE_DIM, CHUNK, SLICE)
+        store_scratch(scores, chunk * GROUPS + group, inner_products(keys, queries, OPERAND))
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "segment_length", "cu_seqlens"])
 def ssd_scan_kernel(
     B: tl.tensor, B_stride: tl.tensor, C: tl.tensor, C_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
     z: tl.tensor, z_stride: tl.tensor, D: tl.tensor, D_head_stride: tl.tensor, D_stride: tl.tensor,
-    gates: tl.tensor, gate_blocks: tl.tensor, scores: tl.tensor, initial: tl.tensor, sums: tl.tensor, sum_fades: tl.tensor,
+    gates: tl.tensor, gate_blocks: tl.tensor, scores: tl.tensor,
+    initial: tl.tensor, sums: tl.tensor, sum_fades: tl.tensor, final: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, segment_length: tl.tensor,
-    y: tl.tensor, y_stride: tl.tensor, final: tl.tensor,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_STATE: tl.constexpr, CHUNK: tl.constexpr,
-    OPERAND: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
+    y: tl.tensor, y_stride: tl.tensor,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, SLICE: tl.constexpr,
+    BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one segment, with BLOCK rows of one head's state.
 
@@ -95,19 +97,17 @@ def ssd_scan_kernel(
         return
     stop = begin + tl.minimum(end - begin, segment_length)
     group, column = head // (HEADS // GROUPS), tl.program_id(0) % blocks * BLOCK
-    p, n = column + tl.arange(0, BLOCK), tl.arange(0, BLOCK_STATE)
-    state_size: tl.constexpr = HEADS * HEAD_DIM * STATE_DIM
-    cells = (head * HEAD_DIM + p[:, None]) * STATE_DIM + n[None, :]
-    has_cell = (p[:, None] < HEAD_DIM) & (n[None, :] < STATE_DIM)
+    p = column + tl.arange(0, BLOCK)
 
     # Only whole segments have a sum, so first token // segment_length gives each its own place.
-    state, state_fade = tl.zeros((BLOCK, BLOCK_STATE), tl.float32), 1.0
+    state = load_state(None if y is None else initial, sequence * HEADS + head, p, HEAD_DIM, STATE_DIM, SLICE, True)
+    state_fade = 1.0
     if y is not None:
-        if initial is not None:
-            state = tl.load(initial + sequence.to(tl.int64) * state_size + cells, has_cell, 0.0).to(tl.float32)
-        for place in range(start // segment_length, begin // segment_length):
-            added = tl.load(sums + tl.cast(place, tl.int64) * state_size + cells, has_cell, 0.0)
-            state = state * tl.load(sum_fades + place * HEADS + head) + added
+        for earlier in range(start // segment_length, begin // segment_length):
+            place = earlier * HEADS + head
+            state = _join(
+                state, tl.load(sum_fades + place), load_state(sums, place, p, HEAD_DIM, STATE_DIM, SLICE, True)
+            )
         if D is not None:
             skip = tl.load(D + head * D_head_stride + p * D_stride, p < HEAD_DIM).to(tl.float32)
 
@@ -120,34 +120,44 @@ def ssd_scan_kernel(
         decay, weight = tl.split(even)
         step, residue = tl.split(odd)
         values = load_tokens(x, x_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK).T
-        keys = load_tokens(B, B_stride, first, stop, group, 0, STATE_DIM, CHUNK, BLOCK_STATE)
+        keys = load_keys(B, B_stride, first, stop, group, STATE_DIM, CHUNK, SLICE)
+        weighted = values.to(tl.float32) * weight[None, :]
 
         if y is not None:
-            queries = load_tokens(C, C_stride, first, stop, group, 0, STATE_DIM, CHUNK, BLOCK_STATE).T
+            queries = load_keys(C, C_stride, first, stop, group, STATE_DIM, CHUNK, SLICE)
             if scores is None:
-                mix = product(keys, queries, None, OPERAND, FLIP)
+                mix = inner_products(keys, queries, OPERAND, FLIP)
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
-            mix *= fade_between(decay, residue if OPERAND == tl.float32 else None).T * step[:, None]
+            mix *= fade_between(decay, residue if tl.float32 == OPERAND else None) * step[:, None]
 
-            out = product(state, queries, None, OPERAND, FLIP) * tl.exp2(decay)[None, :]
+            out = inner_products(state, queries, OPERAND, FLIP) * tl.exp2(decay)[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
-            out = product(values, mix, out, OPERAND, FLIP).T
+            out = product(values, mix, out, OPERAND, FLIP)
+            weighted, out = chained(weighted, out), out.T
             if z is not None:
                 gate = load_tokens(z, z_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK)
                 out *= activate(gate.to(tl.float32), "silu")
             store_tokens(y, y_stride, first, stop, head, column, HEAD_DIM, out)
 
-        state = product(values.to(tl.float32) * weight[None, :], keys, state * chunk_fade, OPERAND, FLIP)
+        state = advance_state(state, chunk_fade, weighted, keys, OPERAND, FLIP)
         state_fade *= chunk_fade
 
     if y is None:
-        own_place = (begin // segment_length).to(tl.int64)
-        tl.store(sums + own_place * state_size + cells, state, has_cell)
-        tl.store(sum_fades + own_place * HEADS + head, state_fade)
+        own_place = begin // segment_length * HEADS + head
+        store_state(sums, own_place, p, state, HEAD_DIM, STATE_DIM, SLICE, True)
+        tl.store(sum_fades + own_place, state_fade)
     elif is_last:
-        tl.store(final + sequence.to(tl.int64) * state_size + cells, state, has_cell)
+        store_state(final, sequence * HEADS + head, p, state, HEAD_DIM, STATE_DIM, SLICE, True)
+
+
+@triton.jit
+def _join(state: tl.tuple, fade: tl.tensor, added: tl.tuple) -> tl.tuple:
+    result = ()
+    for part in tl.static_range(len(state)):
+        result += (state[part] * fade + added[part],)
+    return result
 
 
 def launch_scan(
@@ -167,41 +177,37 @@ def launch_scan(
     batch, length, heads, head_dim = x.shape
     groups, state_dim = B.shape[2:]
     y, final = new_results(x, cu_seqlens, heads, head_dim, state_dim)
-    card = card_of(x)
-    tile = tiles.scan_tile(card, x.dtype, heads, head_dim, state_dim)
-    programs = heads * ceil_div(head_dim, tile.block)
-    segment_length = tiles.segment_length(card, tile, programs, batch * length)
+    card, is_bf16 = card_of(x), x.dtype == torch.bfloat16
+    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim)
+    walk, programs = tile.walk, heads * ceil_div(head_dim, tile.walk.block)
+    segment_length = tiles.segment_length(card, tile, batch * programs, length)
     is_cut = segment_length < length
 
-    operand = tl.bfloat16 if x.dtype == torch.bfloat16 else tl.float32
-    chunks, places = count_pieces(x, cu_seqlens, tile.chunk), batch * length // segment_length if is_cut else 0
-    gates = final.new_empty((chunks, heads, ROWS.value, tile.chunk))
-    scores = final.new_empty((chunks, groups, tile.chunk, tile.chunk)) if tile.share_scores else None
+    chunks, places = count_pieces(x, cu_seqlens, walk.chunk), batch * length // segment_length if is_cut else 0
+    gates = final.new_empty((chunks, heads, ROWS.value, walk.chunk))
+    scores = final.new_empty((chunks, groups, walk.chunk, walk.chunk)) if tile.share_scores else None
     sums, sum_fades = final.new_empty((places, *final.shape[1:])), final.new_empty((places, heads))
 
-    block_state = max(ceil_pow2(state_dim), 16)
-    keys = [part for each in (B, C) for part in token_blocks(each, tile.chunk, block_state, tile.descriptors)]
-    values = [part for each in (x, z) for part in token_blocks(each, tile.chunk, tile.block, tile.descriptors)]
+    keys = [part for each in (B, C) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
+    values = [part for each in (x, z) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
     bounds = (packed(cu_seqlens), len(final), length)
     shape = {
-        "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "BLOCK_STATE": block_state,
-        "CHUNK": tile.chunk, "OPERAND": operand,
+        "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "SLICE": walk.key_slice, "CHUNK": walk.chunk,
+        "OPERAND": tl.bfloat16 if is_bf16 else tl.float32, **matrix_options(card),
     }  # fmt: skip
     launch(
         ssd_prepare_kernel, card, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
         *token_rows(dt), *keys, packed(A), packed(dt_bias), gates, scores, *bounds, *dt_limit,
-        **shape, SOFTPLUS=dt_softplus, num_warps=4, **matrix_options(card),
+        **shape, SOFTPLUS=dt_softplus, num_warps=4,
     )  # fmt: skip
-    prepared = (
-        gates,
-        scratch_blocks(gates, ROWS.value, tile.descriptors),
-        scratch_blocks(scores, tile.chunk, tile.descriptors),
-    )
-    inputs = (*keys, *values, *skip_arguments(D), *prepared, packed(initial_state), sums, sum_fades, *bounds)
-    for out, stages in [(None, tile.state_stages)] * is_cut + [(y, tile.stages)]:
+    inputs = (
+        *keys, *values, *skip_arguments(D), gates, scratch_blocks(gates, ROWS.value, walk.descriptors),
+        scratch_blocks(scores, walk.chunk, walk.descriptors), packed(initial_state), sums, sum_fades, final, *bounds,
+    )  # fmt: skip
+    for out, stages in [(None, tile.sum_stages)] * is_cut + [(y, walk.stages)]:
         launch(
             ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
-            *inputs, segment_length, *token_blocks(out, tile.chunk, tile.block, tile.descriptors), final,
-            **shape, HEAD_DIM=head_dim, BLOCK=tile.block, FLIP=tile.flip, STAGES=stages, num_warps=tile.warps, **matrix_options(card),
+            *inputs, segment_length, *token_blocks(out, walk.chunk, walk.block, walk.descriptors),
+            **shape, HEAD_DIM=head_dim, BLOCK=walk.block, FLIP=walk.flip, STAGES=stages, num_warps=walk.warps,
         )  # fmt: skip
     return y, final

@@ -17,9 +17,9 @@ from tritonkern.recurrent.pool import (
     replay_updates,
 )
 from tritonkern.recurrent.sequences import packed, token_rows
+from tritonkern.recurrent.tiles import step_warps
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import LOG2_E, activate, await_inputs, narrow
-from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
 
 # The alignment of the inputs must not choose the code, or it could change the order of a sum.
@@ -131,6 +131,6 @@ def launch_step(
         *token_rows(x), *token_rows(dt), *token_rows(B), *token_rows(C), *token_rows(z), *skip_arguments(D),
         packed(A), packed(dt_bias), y, tokens, *dt_limit,
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
-        SOFTPLUS=dt_softplus, num_warps=tiles.step_warps(card, state_dim), num_stages=1, enable_fp_fusion=False,
+        SOFTPLUS=dt_softplus, num_warps=step_warps(card, state_dim), num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip
     return y

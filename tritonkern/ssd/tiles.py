@@ -1,33 +1,44 @@
-"""Tile choices for SSD."""
+"""Tile choices for the SSD scan."""
 
 from typing import NamedTuple
 
-import torch
-
+from tritonkern.recurrent.tiles import Walk, fitted, portable_walk
 from tritonkern.runtime.card import Card
-from tritonkern.runtime.launch import ceil_pow2
+from tritonkern.runtime.launch import ceil_div
+
+# A shorter segment saves less than the extra launch costs.
+SHORTEST_SEGMENT = 256
 
 
 class ScanTile(NamedTuple):
-    chunk: int
-    block: int
-    warps: int
-    stages: int
-    descriptors: bool = False
-    flip: bool = False
-    share_scores: bool = False
-    residents: int = 2
-    state_stages: int = 3
+    """`share_scores` computes B C^T once for each group, and not in each head's walk.
+
+    Sequences are cut until each compute unit has `residents` programs. `sum_stages` is the walk's `stages` in the pass
+    that sums the segments.
+    """
+
+    walk: Walk
+    share_scores: bool
+    residents: int
+    sum_stages: int
 
 
-def scan_tile(card: Card, dtype: torch.dtype, heads: int, head_dim: int, state_dim: int) -> ScanTile:
-    return ScanTile(64, 64, 4, 3, True)
+# For bf16 inputs with a state_dim up to 128: the first row whose number of heads is not exceeded, or the last.
+HOPPER = {
+    96: ScanTile(Walk(32, 64, 128, 4, 3, descriptors=True), share_scores=True, residents=3, sum_stages=4),
+    128: ScanTile(Walk(64, 64, 128, 4, 3, descriptors=True), share_scores=False, residents=1, sum_stages=4),
+}
 
 
-def segment_length(card: Card, tile: ScanTile, programs: int, tokens: int) -> int:
-    segments = max(card.units * tile.residents // programs, 1)
-    return max(-(-tokens // (segments * tile.chunk)), 4) * tile.chunk
+def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int) -> ScanTile:
+    if card.family == "hopper" and is_bf16 and state_dim <= 128:
+        tile = HOPPER[min((most for most in HOPPER if heads <= most), default=max(HOPPER))]
+        return tile._replace(walk=fitted(tile.walk, state_dim, head_dim))
+    walk = portable_walk(card, is_bf16, state_dim, head_dim)
+    return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 
 
-def step_warps(card: Card, state_dim: int) -> int:
-    return min(max(ceil_pow2(state_dim) // 32, 1), 8)
+def segment_length(card: Card, tile: ScanTile, programs: int, length: int) -> int:
+    """A whole number of chunks. `programs` is how many there are if nothing is cut."""
+    segments = max(min(card.units * tile.residents // max(programs, 1), length // SHORTEST_SEGMENT), 1)
+    return max(ceil_div(length, segments * tile.walk.chunk), 1) * tile.walk.chunk

@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import torch
+
+from tests.recurrent.cases import DTYPES, SSD, bounds, name_of, ssd_inputs, take
+from tritonkern.ref import ssd as reference
+from tritonkern.ref.accuracy import relative_error
+from tritonkern.ssd import ssd_scan, ssd_step, tiles
+
+BF16 = torch.bfloat16
+
+
+def test_the_reference_is_masked_attention():
+    inputs = ssd_inputs("cpu", torch.float64, 9, heads=4, groups=2)
+    x, B, C = inputs["x"][0], inputs["B"][0].repeat_interleave(2, 1), inputs["C"][0].repeat_interleave(2, 1)
+    dt = torch.log1p(torch.exp(inputs["dt"][0] + inputs["dt_bias"]))
+    decay = (dt * inputs["A"]).cumsum(0).T
+    fade = (decay[:, :, None] - decay[:, None, :]).exp().tril()
+    y = torch.einsum("ihn,jhn,hij,jh,jhp->ihp", C, B, fade, dt, x) + inputs["D"][:, None] * x
+    out, state = reference.ssd_scan(**inputs)
+    assert relative_error(out[0], y * inputs["z"][0] * inputs["z"][0].sigmoid()) < 1e-12
+    assert relative_error(state[0], torch.einsum("hj,jh,jhp,jhn->hpn", fade[:, -1], dt, x, B)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "groups", "state_dim"),
+    [(3, 80, 1, 24), (1, 512, 1, 16), (1, 64, 1, 256), (4, 128, 2, 96), (8, 16, 8, 64), (17, 3, 1, 5), (1, 8, 1, 512)],
+)
+def test_sizes(device, heads, head_dim, groups, state_dim):
+    SSD.check(ssd_inputs(device, BF16, 37, 1, heads, head_dim, groups, state_dim))
+
+
+@pytest.mark.parametrize("variant", ["bare", "limited"])
+def test_options(device, variant):
+    inputs = ssd_inputs(device, torch.float32, 40)
+    if variant == "bare":
+        inputs = {name: inputs[name] for name in ("x", "A", "B", "C")} | {"dt": inputs["dt"] * 0.1}
+    else:
+        inputs |= {"dt_limit": (0.03, 0.1), "D": torch.randn(64, 2).to(device).T}
+    SSD.check(inputs)
+    few, states = take(inputs, tokens=slice(3)), torch.zeros(1, 2, 64, 32, device=device)
+    SSD.check(few, (ssd_step(states, **few), states))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_huge_decay_beside_weak_decay(device, dtype):
+    inputs = ssd_inputs(device, dtype, 150)
+    dt = torch.where(torch.rand(1, 150, 2) < 0.5, 10.0, 1e-6).to(device)
+    A = torch.tensor([-1e7, -1e4], device=device)
+    SSD.check(inputs | {"dt": dt, "A": A, "dt_bias": None, "dt_softplus": False})
+
+
+def test_a_tiny_softplus_keeps_its_digits(device):
+    inputs = ssd_inputs(device, torch.float32, 20)
+    SSD.check(inputs | {"dt_bias": inputs["dt_bias"] - 12, "D": torch.zeros_like(inputs["D"])})
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=pytest.mark.large), torch.float32], ids=name_of)
+def test_weak_decay_for_ten_thousand_steps(device, dtype):
+    inputs = ssd_inputs(device, dtype, 10_000, heads=1, head_dim=16, state_dim=16)
+    inputs = {name: inputs[name] for name in ("x", "B", "C")}
+    SSD.check(
+        inputs | {"dt": torch.ones(1, 10_000, 1, device=device), "A": torch.tensor([math.log(0.9999)]).to(device)}
+    )
+
+
+@pytest.mark.parametrize("packing", ["batch", "pack"])
+def test_segments(device, monkeypatch, packing):
+    monkeypatch.setattr(tiles, "segment_length", lambda *_: 64)
+    lengths = [200, 0, 64, 129] if packing == "pack" else [130, 130]
+    inputs = ssd_inputs(device, torch.float32, *((sum(lengths), 1) if packing == "pack" else (130, 2)))
+    inputs["initial_state"] = SSD.states(inputs, len(lengths))
+    SSD.check(inputs | ({"cu_seqlens": bounds(device, lengths)} if packing == "pack" else {}))
+
+
+def test_scores_made_in_the_walk(device, monkeypatch):
+    choose = tiles.scan_tile
+    monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(share_scores=False))
+    SSD.check(ssd_inputs(device, BF16, 70))
+
+
+def test_bad_arguments_are_refused():
+    inputs = ssd_inputs("cpu", BF16, 4, heads=3)
+    two_groups, wide = torch.zeros(1, 4, 2, 32, dtype=BF16), torch.zeros(1, 4, 1, 513, dtype=BF16)
+    for error, message, change in [
+        (ValueError, "dt has shape", {"dt": inputs["dt"][..., :2]}),
+        (TypeError, "B has dtype", {"B": inputs["B"].float()}),
+        (ValueError, "multiple of B's 2 groups", {"B": two_groups, "C": two_groups}),
+        (ValueError, "state_dim of 513", {"B": wide, "C": wide}),
+        (ValueError, "D has shape", {"D": torch.zeros(3, 5)}),
+        (ValueError, "dt_limit is", {"dt_limit": (1.0, 0.0)}),
+        (ValueError, "needs a gradient", {"A": torch.zeros(3, requires_grad=True)}),
+    ]:
+        with pytest.raises(error, match=message):
+            ssd_scan(**inputs | change)

@@ -1,0 +1,60 @@
+"""The tile choices that both scans and both steps share."""
+
+from typing import NamedTuple
+
+from tritonkern.runtime.card import Card
+from tritonkern.runtime.launch import ceil_pow2
+
+# Keys (SSD's state_dim) are held whole by one program.
+MAX_KEYS = 512
+
+
+class Walk(NamedTuple):
+    """How a program walks along a sequence.
+
+    It takes `chunk` tokens at a time, with `block` values of one head's state, in slices of `key_slice` keys.
+    `stages` chunks are in flight. `descriptors` moves blocks with the card's copy engine. `flip` transposes every
+    product, which lets a block be narrower than a left operand may be, but passes the state through shared memory.
+    """
+
+    chunk: int
+    block: int
+    key_slice: int
+    warps: int
+    stages: int
+    descriptors: bool = False
+    flip: bool = False
+
+
+def portable_walk(card: Card, is_bf16: bool, keys: int, values: int) -> Walk:
+    """The largest tile that does not spill on AMD. A wave owns 16 values. Operands other than bf16 are pairs."""
+    if card.backend == "cpu":
+        walk = Walk(chunk=64, block=64, key_slice=128, warps=4, stages=1)
+    elif card.family == "rdna" or keys > 128:
+        walk = Walk(chunk=16, block=64, key_slice=64 if is_bf16 and keys <= 128 else 16, warps=4, stages=1)
+    elif is_bf16:
+        walk = Walk(chunk=32, block=64, key_slice=128, warps=4, stages=2)
+    else:
+        walk = Walk(chunk=32 if card.backend != "hip" else 16, block=64, key_slice=64, warps=4, stages=1)
+    return fitted(walk, keys, values)
+
+
+def fitted(walk: Walk, keys: int, values: int) -> Walk:
+    """`walk`, made no larger than the state."""
+    block = fit_block(walk.block, values)
+    warps = max(walk.warps * block // walk.block, walk.chunk // 16)
+    return walk._replace(block=block, key_slice=fit_block(walk.key_slice, keys), warps=warps)
+
+
+def fit_block(block: int, size: int) -> int:
+    return min(block, max(ceil_pow2(size), 16))
+
+
+def matrix_options(card: Card) -> dict[str, int]:
+    """On CDNA, the 16 x 16 instruction lets a wave own whole rows of the state, which then never passes through LDS."""
+    return {"matrix_instr_nonkdim": 16} if card.family == "cdna" else {}
+
+
+def step_warps(card: Card, keys: int) -> int:
+    """A thread holds 32 values of the state. The batch plays no part, because the warps fix the order of each sum."""
+    return max(ceil_pow2(keys) // card.wave, 1)
