@@ -1,1 +1,33 @@
 """Triton kernels that run GGUF hybrid models on AMD GPUs."""
+
+from importlib.util import find_spec
+
+if find_spec("triton") is None:
+    raise ImportError("tritonkern needs Triton, which CPU builds of torch do not bring: pip install 'triton>=3.6'")
+
+from tritonkern.delta import delta_scan, delta_step
+from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
+from tritonkern.matmul import Experts, matmul, moe_block, moe_matmul
+from tritonkern.model.generation import Generation
+from tritonkern.model.loading import Model, load
+from tritonkern.quant import QuantWeight, dequantize, embed
+from tritonkern.ssd import ssd_scan, ssd_step
+
+__all__ = [
+    "Experts",
+    "Generation",
+    "Model",
+    "QuantWeight",
+    "causal_conv1d",
+    "causal_conv1d_step",
+    "delta_scan",
+    "delta_step",
+    "dequantize",
+    "embed",
+    "load",
+    "matmul",
+    "moe_block",
+    "moe_matmul",
+    "ssd_scan",
+    "ssd_step",
+]

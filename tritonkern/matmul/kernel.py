@@ -141,6 +141,7 @@ def multiply_tiles(
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
     await_inputs()
@@ -164,13 +165,26 @@ def multiply_tiles(
         row_tile, expert, begin, end = _locate(tile, token_tiles, row_tiles, table, slots, TOKENS)
         row, token = tl.arange(0, ROWS), tl.arange(0, TOKENS)
         panel = row_tile * (ROWS // PANEL)
-        inside = tl.minimum(row // PANEL, panels - 1 - panel)
-        at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, row % PANEL, columns)
+        inside = tl.minimum(tl.arange(0, ROWS // PANEL), panels - 1 - panel)
+        at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, tl.zeros_like(inside), columns, PANEL)
         source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
         total = accumulate(
-            at, x, blocks, source, filled, slots // share, columns, first_step, end_step, LAYOUT, DEPTH, TAIL, STAGES
+            at,
+            x,
+            blocks,
+            source,
+            filled,
+            slots // share,
+            columns,
+            first_step,
+            end_step,
+            LAYOUT,
+            DEPTH,
+            TAIL,
+            STAGES,
+            SLICES,
         )
         if partials is not None and turn >= rounds:
             tl.store(_partial(partials, program + shared, token, ROWS, TOKENS), total, filled[None, :])
@@ -232,19 +246,22 @@ def multiply(
         return
     order, table, token_tiles = routes or (None, None, ceil_div(slots, tile.tokens))
     tiles = token_tiles * ceil_div(rows, tile.rows)
-    programs = split.programs or tiles * max(split.parts, 1)
+    steps = ceil_div(columns, tile.depth)
+    parts = split.parts and ceil_div(steps, ceil_div(steps, split.parts))  # so that none is empty
+    programs = split.programs or tiles * max(parts, 1)
     shared = min(tiles, programs) if routes or split.parts else tiles % programs
     partials = None
     if any(split):
         partials = out.new_empty((programs + shared, tile.tokens, tile.rows), dtype=torch.float32)
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
-    common = result, partials, order, table, slots, slots // len(x.values), rows, programs, split.parts
+    common = result, partials, order, table, slots, slots // len(x.values), rows, programs, parts
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}
     loop = {
         "LAYOUT": layout_of(ggml_type),
         "DEPTH": tile.depth,
         "TAIL": columns % tile.depth != 0,
         "STAGES": tile.stages,
+        "SLICES": tile.slices,
     }
     weight = kernel_operand(data, ggml_type, columns)
     launch(
@@ -262,4 +279,4 @@ def multiply(
     )
     if partials is not None:
         grid = (shared, ceil_div(min(tile.tokens, slots), SUM_TOKENS))
-        launch(sum_partials, card, grid, *common, ceil_div(columns, tile.depth), **shape, BLOCK=SUM_TOKENS)
+        launch(sum_partials, card, grid, *common, steps, **shape, BLOCK=SUM_TOKENS)

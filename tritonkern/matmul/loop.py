@@ -6,9 +6,17 @@ Weights are the left operand, so they go from their packed words to the matrix i
 import triton
 import triton.language as tl
 
-from tritonkern.matmul.rows import lane_order
-from tritonkern.quant.decode import codes, half_weights, normalising_factors, scales
-from tritonkern.runtime.primitives import dot
+from tritonkern.quant.decode import byte_codes, counting, half_weights, normalising_factors, scales
+from tritonkern.runtime.primitives import dot, fma
+
+BIAS = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def _biased_product(values: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """BIAS + values @ inputs as float32. The integer sum starts from the bits of BIAS, so it needs no conversion."""
+    bias = tl.full((values.shape[0], inputs.shape[1]), BIAS, tl.float32).to(tl.int32, bitcast=True)
+    return tl.dot(values, inputs, bias, out_dtype=tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -23,26 +31,54 @@ def _integer_step(
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """32 of K in int8: total += step * (scale * (codes . inputs) + offset * sum(inputs)) for each group."""
-    ROWS: tl.constexpr = total.shape[0]
-    values = codes(at, start, LAYOUT, 32, False).reshape(ROWS, 32)
-    # Adding 1536 leaves the integer's two's complement in the low byte.
-    values = lane_order((values + tl.full(values.shape, 1536, tl.float16)).to(tl.int16, bitcast=True).to(tl.int8))
+    values = byte_codes(at, start, LAYOUT)
     scale, minimum = scales(at, start, factor, LAYOUT, 32, False)
     offset = scale * LAYOUT.centre - minimum
     if LAYOUT.group == 32:
-        part = tl.dot(values, inputs).to(tl.float32) * scale
-        if LAYOUT.has_minimum:
-            part = tl.fma(offset, tl.load(blocks + stride)[None, :], part)
+        part = fma(_biased_product(values, inputs), scale, scale * -BIAS)
     else:  # the instruction is 32 deep, so each group of 16 is multiplied with the other one zeroed
-        first = (tl.arange(0, 32) < 16)[None, :]
+        first = (counting(at, 32) // 16 - 1).to(tl.int8)[None, :]
         low, high = tl.split(scale)
-        part = tl.dot(tl.where(first, values, 0), inputs).to(tl.float32) * low[:, None]
-        part = tl.fma(tl.dot(tl.where(first, 0, values), inputs).to(tl.float32), high[:, None], part)
+        part = fma(_biased_product(values & first, inputs), low[:, None], (low + high)[:, None] * -BIAS)
+        part = fma(_biased_product(values & ~first, inputs), high[:, None], part)
         if LAYOUT.has_minimum:
             low, high = tl.split(offset)
-            leading = tl.sum(tl.where(first.T, inputs.to(tl.float32), 0.0), 0)[None, :]
-            part += (low - high)[:, None] * leading + high[:, None] * tl.load(blocks + stride)[None, :]
+            part += (low - high)[:, None] * tl.sum((inputs & first.T).to(tl.float32), 0)[None, :]
+            offset = high[:, None]
+    if LAYOUT.has_minimum:
+        part += offset * tl.load(blocks + stride)[None, :]
     return tl.fma(part, tl.load(blocks)[None, :], total)
+
+
+@triton.jit
+def _sliced_columns(DEPTH: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    """[slice, place]: the column at each place of `_sliced`."""
+    place = tl.arange(0, DEPTH // SLICES)
+    column = place // 128 * 128 + place // 8 % 4 * 32 + place // 32 % 4 * 8 + place % 8
+    return tl.arange(0, SLICES)[:, None] * (DEPTH // SLICES) + tl.max_contiguous(tl.multiple_of(column, 8), 8)[None, :]
+
+
+@triton.jit
+def _sliced(weights: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """[rows, depth] -> [slice, rows, place]. Each warp takes a slice of K.
+
+    Four lanes take turns of eight places. In this order a lane has a whole chunk of 32 weights, and decodes its scale
+    alone; in the natural order all four would decode every scale.
+    """
+    ROWS: tl.constexpr = weights.shape[0]
+    PLACES: tl.constexpr = weights.shape[1] // SLICES
+    return weights.reshape(ROWS, SLICES, PLACES // 128, 4, 4, 8).permute(1, 0, 2, 4, 3, 5).reshape(SLICES, ROWS, PLACES)
+
+
+@triton.jit
+def _add_slices(total: tl.tensor) -> tl.tensor:
+    """Sum the last axis pairwise. `tl.sum` would leave the order to the layout, and so to the tile."""
+    if total.shape[2] == 1:
+        result = total.reshape(total.shape[0], total.shape[1])
+    else:
+        even, odd = tl.split(total.reshape(total.shape[0], total.shape[1], total.shape[2] // 2, 2))
+        result = _add_slices(even + odd)
+    return result
 
 
 @triton.jit
@@ -60,22 +96,29 @@ def accumulate(
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> tl.tensor:
     """float32 [weight rows at `at`, rows `source` of x], summed over steps of DEPTH columns. x has `sources` rows."""
     factor = normalising_factors(at)
-    column = tl.arange(0, DEPTH)
-    rows = (x + source.to(tl.int64) * columns)[None, :] + column[:, None]
-    total = tl.zeros((factor.shape[0], source.shape[0]), tl.float32)
+    ROWS: tl.constexpr = factor.shape[0]
+    column = tl.arange(0, DEPTH)[:, None]
+    total = tl.zeros((ROWS, source.shape[0]), tl.float32)
+    if SLICES > 0:
+        column = _sliced_columns(DEPTH, SLICES)[:, :, None]
+        total = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32)
+    rows = x + source.to(tl.int64) * columns + column
     tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = step * DEPTH
-        mask = filled[None, :]
-        if TAIL:
-            mask &= (column < columns - start)[:, None]
-        inputs = tl.load(rows + start, mask, other=0.0)
+        inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
         if blocks is None:
-            total = dot(half_weights(at, start, factor, LAYOUT, DEPTH, TAIL), inputs, total)
+            weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
+            if SLICES > 0:
+                weights = _sliced(weights, SLICES)
+            total = dot(weights, inputs, total)
         else:
             block = blocks + 2 * step * sources.to(tl.int64) + source
             total = _integer_step(total, at, start, factor, inputs, block, sources, LAYOUT)
+    if SLICES > 0:
+        total = _add_slices(total.permute(1, 2, 0))
     return total * (1 / factor)[:, None]

@@ -29,7 +29,7 @@ class _Routed:
 
     def __init__(self, ids: Tensor, experts: int, stream_k: bool | None, activations: str | None = None) -> None:
         self.card, self.tokens, self.slots, self.stream_k = card_of(ids), len(ids), ids.numel(), setting(stream_k)
-        self.tile = choose_tile(self.card, ceil_div(self.slots, experts), activations)
+        self.tile = choose_tile(self.card, self.tokens, ceil_div(self.slots, experts), activations)
         self.routes = route(self.card, ids, experts, self.tile.tokens)
 
     def product(

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.matmul.tiles import prefers_vendor_gemm
+from tritonkern.quant.decode import word_order
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import card_of, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
@@ -83,7 +84,7 @@ def quantize_rows(
 ) -> None:
     """int8 values, and for each block of 32 its step and its sum: blocks [width / 32, 2, rows].
 
-    A block's values are stored in the order in which a lane of the integer matrix instruction holds the codes.
+    A block's values are stored in the order of the weights' codes.
     """
     await_inputs()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
@@ -96,13 +97,7 @@ def quantize_rows(
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
     tl.store(blocks + block * 2 * rows + row, step, block * 32 < width)
     tl.store(blocks + (block * 2 + 1) * rows + row, total, block * 32 < width)
-    tl.store(values + row * width + columns, lane_order(levels.to(tl.int8)).reshape(BLOCK), columns < width)
-
-
-@triton.jit
-def lane_order(block: tl.tensor) -> tl.tensor:
-    """Reorder [n, 32] so that codes which share a packed word are adjacent, four at a time. Halves stay apart."""
-    return block.reshape(block.shape[0], 2, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(block.shape[0], 32)
+    tl.store(values + row * width + columns, word_order(levels.to(tl.int8)).reshape(BLOCK), columns < width)
 
 
 class Operand(NamedTuple):

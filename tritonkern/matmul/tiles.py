@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int
+    slices: int = 0
 
     def options(self, card: Card) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
@@ -29,24 +30,28 @@ class Tile(NamedTuple):
 
 
 def prefers_vendor_gemm(card: Card, tokens: int) -> bool:
-    return False
+    return card.family == "hopper" and tokens >= 1024
 
 
-def choose_tile(card: Card, tokens: int, activations: str | None) -> Tile:
-    size = next((size for size in (16, 32, 64) if tokens <= size), 128)
-    return Tile(
-        size,
-        64 if size <= 64 else 128,
-        32 if activations else 128 if size <= 64 else 64,
-        4,
-        2 if card.backend == "hip" else 3,
-        2,
-    )
+def choose_tile(card: Card, tokens: int, per_expert: int, activations: str | None) -> Tile:
+    if activations:
+        return Tile(64, 64, 32, 4, 2, 2)
+    if card.family != "hopper":
+        size = next((size for size in (16, 32, 64) if per_expert <= size), 128)
+        return Tile(size, 64 if size <= 64 else 128, 128 if size <= 64 else 64, 4 if size <= 64 else 8, 2, 2)
+    if tokens <= DECODE_TOKENS:
+        return Tile(8 if per_expert <= 8 else 16 if per_expert <= 16 else 32, 32, 512, 4, 3, 4, 4)
+    if per_expert > 200:
+        return Tile(256, 128, 64, 8, 3, 1)
+    return Tile(32 if per_expert <= 26 else 64 if per_expert <= 56 else 128, 128, 64, 4, 4, 2)
 
 
 def choose_split(
     card: Card, tile: Tile, tokens: int, tiles: int, columns: int, routed: bool, stream_k: bool | None
 ) -> Split:
+    programs = card.units * tile.resident
+    if stream_k is None and tokens > DECODE_TOKENS and not routed:
+        stream_k = (ceil_div(tiles, programs) - 1.04 * tiles / programs) * columns > 768
     if not stream_k:
         return Split()
-    return Split(parts=2) if routed and tokens <= DECODE_TOKENS else Split(programs=card.units * tile.resident)
+    return Split(parts=2) if tokens <= DECODE_TOKENS else Split(programs=programs)

@@ -11,11 +11,14 @@ value comes from loads and constants. So no `arange` or run-time scalar enters t
 joined, shifts that differ by lane are loaded, and shifts that differ by step are chosen with `if`.
 """
 
+import struct
+
 import triton
 import triton.language as tl
+from gguf.quants import IQ4_NL
 
 from tritonkern.quant import layout
-from tritonkern.quant.pairs import and_or, fma_pairs, halves, low_half
+from tritonkern.quant.pairs import and_or, fma_pairs, halves, has_ptx, low_half, pick_bytes
 from tritonkern.runtime.primitives import fma, power_of_two
 
 PANEL = tl.constexpr(layout.PANEL)
@@ -25,44 +28,52 @@ BOTH_HALVES = tl.constexpr(0x10001)
 LOW_BYTES = tl.constexpr(0xFF00FF)
 COUNTING = tl.constexpr(layout.COUNTING)
 FP16_1024 = tl.constexpr(0x6400)
+# The magnitudes in IQ4's table, four to a word. Its first eight entries are negative, and the others positive.
+IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, struct.unpack("<4i", bytes(map(abs, IQ4_NL.kvalues))))
 
 
 @triton.jit
-def open_rows(weight: tl.tuple, first: tl.tensor, panel: tl.tensor, row: tl.tensor, columns: int) -> tl.tuple:
-    """A cursor on row `row[i]` of panel `first + panel[i]`. `weight` is from `kernel_operand`."""
+def open_rows(
+    weight: tl.tuple, first: tl.tensor, panel: tl.tensor, row: tl.tensor, columns: int, RUN: tl.constexpr
+) -> tl.tuple:
+    """A cursor on RUN rows from `row[i]` of each panel `first + panel[i]`. `weight` is from `kernel_operand`."""
     panels, constants, offsets = weight
     stride = offsets[len(offsets) - 1] + EXPONENT_WORDS
-    return panels + first.to(tl.int64) * stride + panel * stride, row, constants, offsets, columns
+    return panels + first.to(tl.int64) * stride + panel * stride, row, constants, offsets, columns, tl.arange(0, RUN)
 
 
 @triton.jit
-def _counting(at: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
+def counting(at: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
     """arange(COUNT), as a load."""
     return tl.load(at[2] + tl.arange(0, COUNT))
 
 
 @triton.jit
-def _fan_out(words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on."""
-    if COUNT > 1:
-        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(words.shape[0], 2 * words.shape[1])
-        words = _fan_out(both, WIDTH, COUNT // 2)
-    return words
+def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """[rows, n] -> [rows, COUNT], each value COUNT / n times."""
+    ROWS: tl.constexpr = values.shape[0]
+    return values[:, :, None].broadcast_to(ROWS, values.shape[1], COUNT // values.shape[1]).reshape(ROWS, COUNT)
 
 
 @triton.jit
 def _load(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
-    """The words of a plane that hold the tile: [rows, words]."""
-    panels, row, _, offsets, columns = at
+    """The words of a plane that hold the tile: [rows, words]. They are read in memory order, and then transposed."""
+    panels, row, _, offsets, columns, run = at
+    PANELS: tl.constexpr = panels.shape[0]
+    RUN: tl.constexpr = run.shape[0]
     WORDS: tl.constexpr = PLANE.chunk_words
-    word = tl.arange(0, (WIDTH + PLANE.chunk_weights - 1) // PLANE.chunk_weights * WORDS)
-    place = (panels + row * WORDS)[:, None] + (word // WORDS * (PANEL * WORDS) + word % WORDS)[None, :]
+    CHUNKS: tl.constexpr = (WIDTH + PLANE.chunk_weights - 1) // PLANE.chunk_weights
+    word = tl.arange(0, CHUNKS * RUN * WORDS)
+    chunk = word // (RUN * WORDS)
+    if RUN < PANEL:
+        word = chunk * (PANEL * WORDS) + word % (RUN * WORDS)
+    place = (panels + row * WORDS)[:, None] + word[None, :]
     place += offsets[PLANE.index] + (start.to(tl.uint32) // PLANE.chunk_weights).to(tl.int32) * (PANEL * WORDS)
-    if TAIL and PLANE.chunk_weights < WIDTH:
-        words = tl.load(place, (word // WORDS * PLANE.chunk_weights < columns - start)[None, :], other=0)
+    if TAIL and CHUNKS > 1:
+        words = tl.load(place, (chunk * PLANE.chunk_weights < columns - start)[None, :], other=0)
     else:
         words = tl.load(place)
-    return words
+    return words.reshape(PANELS, CHUNKS, RUN, WORDS).permute(0, 2, 1, 3).reshape(PANELS * RUN, CHUNKS * WORDS)
 
 
 @triton.jit
@@ -73,11 +84,14 @@ def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.conste
         PER_WORD: tl.constexpr = 32 // PLANE.width
         COUNT: tl.constexpr = min((WIDTH + PLANE.span - 1) // PLANE.span, PER_WORD)
         for level in tl.static_range(5):  # where a word covers several tiles, move this one's part down
-            if COUNT <= 1 << level and 1 << level < PER_WORD:
+            if 1 << level >= COUNT and 1 << level < PER_WORD:
                 moved = values >> (PLANE.width << level)
                 if start & (PLANE.span << level) != 0:
                     values = moved
-        values = _fan_out(values, PLANE.width, COUNT) & ((1 << PLANE.width) - 1)
+        if COUNT > 1:
+            values = values[:, :, None] >> (counting(at, COUNT) * PLANE.width)[None, None, :]
+            values = values.reshape(values.shape[0], values.shape[1] * COUNT)
+        values &= (1 << PLANE.width) - 1
     if PLANE.higher is not None:
         HIGHER: tl.constexpr = PLANE.higher
         values |= _field(at, start, HIGHER, WIDTH, TAIL) << PLANE.width
@@ -93,7 +107,7 @@ def _code_pairs(
     ROWS: tl.constexpr = words.shape[0]
     BITS: tl.constexpr = PLANE.width
     if BITS < 4:
-        words = words[:, :, None] >> (_counting(at, 4 // BITS) * BITS)[None, None, :]
+        words = words[:, :, None] >> (counting(at, 4 // BITS) * BITS)[None, None, :]
     words = words.reshape(ROWS, WIDTH // CHUNK, 4)
     words = tl.join(words << BIT, words >> (8 - BIT)).permute(0, 1, 3, 2)
     MASK: tl.constexpr = ((1 << BITS) - 1 << BIT) * BOTH_HALVES
@@ -148,6 +162,27 @@ def _iq4_values(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _iq4_bytes(nibbles: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """128 plus the table's entries for the four lowest nibbles. A pick from the wrong half of the table gives 0."""
+    return pick_bytes(zero + IQ4_2, IQ4_3, nibbles ^ 0x8888) - pick_bytes(zero + IQ4_0, IQ4_1, nibbles) + -0x7F7F7F80
+
+
+@triton.jit
+def _iq4_by_bytes(words: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """IQ4's table by byte lookups, in two thirds of the quartic's instructions.
+
+    `zero` is loaded, so that constants added to it stay in registers.
+    """
+    words = words.reshape(words.shape[0], words.shape[1] // 4, 4)
+    first, second = _iq4_bytes(words, zero), _iq4_bytes(words >> 16, zero)
+    low, high = pick_bytes(first, second, 0x5410), pick_bytes(first, second, 0x7632)
+    power = zero + 0x64
+    even = tl.join(pick_bytes(low, power, 0x4240), pick_bytes(high, power, 0x4240)).permute(0, 1, 3, 2)
+    odd = tl.join(pick_bytes(low, power, 0x4341), pick_bytes(high, power, 0x4341)).permute(0, 1, 3, 2)
+    return _interleave(_minus(even, 1024 + 128), _minus(odd, 1024 + 128))
+
+
+@triton.jit
 def _e2m1_values(pairs: tl.tensor) -> tl.tensor:
     """Twice the 4-bit floats at bit 9, as gguf's table has them. Moved into an fp16, they are that over 2^15."""
     values = halves(pairs & (0x0E00 * BOTH_HALVES) | (pairs & (0x1000 * BOTH_HALVES)) << 3)
@@ -166,12 +201,12 @@ def _grid_values(
     ROWS: tl.constexpr = index.shape[0]
     WORDS: tl.constexpr = LAYOUT.codes.span // 4
     words = tl.load(grid + index[:, :, None] * WORDS + tl.arange(0, WORDS)).reshape(ROWS, WIDTH // 8, 2, 1)
-    pairs = (words >> (_counting(at, 2) * 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
+    pairs = (words >> (counting(at, 2) * 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
     if LAYOUT.signs is not None:
         signs = _field(at, start, SIGNS, WIDTH, TAIL)
         if LAYOUT.sign_bits == 7:
             signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7  # a table of the parities of 0 to 15
-        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * _counting(at, 4))
+        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * counting(at, 4))
         power = spread & (0x8000 * BOTH_HALVES - (1 << 32)) | FP16_1024 * BOTH_HALVES
         values = halves(pairs | power) - halves(power)
     else:
@@ -191,6 +226,8 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
     elif LAYOUT.kind == "e2m1":
         even, odd = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
         values = _interleave(_e2m1_values((even & 0xF000F) << 9), _e2m1_values((odd & 0xF000F0) << 5))
+    elif LAYOUT.kind == "table" and has_ptx():
+        values = _iq4_by_bytes(_load(at, start, PLANE, WIDTH, TAIL), counting(at, 1))
     elif LAYOUT.kind == "table":
         values = _iq4_values(_integers(at, start, PLANE, WIDTH, TAIL, 6))
     else:
@@ -200,10 +237,36 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
+def word_order(chunk: tl.tensor) -> tl.tensor:
+    """Reorder [n, 32] as `byte_codes` does: to (j // 2, t, h, j % 2), which leaves the first 16 first."""
+    return chunk.reshape(chunk.shape[0], 2, 2, 4, 2).permute(0, 1, 3, 4, 2).reshape(chunk.shape[0], CHUNK)
+
+
+@triton.jit
+def byte_codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """One chunk of `codes` as int8 [rows, 32], in `word_order`. Integer codes are made four to an instruction."""
+    PLANE: tl.constexpr = LAYOUT.codes
+    if LAYOUT.kind == "integer":
+        if PLANE.width == 8:
+            words = _load(at, start, PLANE, CHUNK, False)
+        else:
+            even, odd = _code_pairs(at, start, PLANE, CHUNK, False, 0)
+            words = (even & LOW_BYTES | (odd & 0x3F003F0) << 4) + (128 - LAYOUT.centre) * 0x1010101
+        words ^= -0x7F7F7F80  # the top bit of each byte
+        both = tl.join(words, words >> 16)
+        values = tl.join(both, both >> 8).to(tl.int8).reshape(words.shape[0], CHUNK)
+    else:
+        biased = codes(at, start, LAYOUT, CHUNK, False)
+        biased += tl.full(biased.shape, 1536, tl.float16)  # leaves the two's complement in the low byte
+        values = word_order(biased.to(tl.int16, bitcast=True).to(tl.int8))
+    return values
+
+
+@triton.jit
 def scales(
     at: tl.tuple, start: tl.tensor, factor: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each group's scale and minimum times its row's `factor`, as float32 [rows, groups]. WIDTH is at most 256."""
+    """Each group's scale and minimum times its row's `factor`, as float32 [rows, groups]."""
     SCALE: tl.constexpr = LAYOUT.scale
     SUBSCALE: tl.constexpr = LAYOUT.subscale
     bits = _field(at, start, SCALE, WIDTH, TAIL)
@@ -215,6 +278,7 @@ def scales(
     of_scale, of_minimum = factor[:, None] * LAYOUT.unit, factor[:, None]
     if SUBSCALE is not None:
         bits = _field(at, start, SUBSCALE, WIDTH, TAIL)
+        scale, minimum = _repeat(scale, bits.shape[1]), _repeat(minimum, bits.shape[1])
         if LAYOUT.has_minimum:
             HALF: tl.constexpr = SUBSCALE.width // 2
             of_minimum *= (bits >> HALF).to(tl.float32)
@@ -257,9 +321,11 @@ def exact_weights(
 @triton.jit
 def normalising_factors(at: tl.tuple) -> tl.tensor:
     """The power of two that brings each row into fp16's normal range. MI200 matrix units flush subnormals."""
-    panels, row, _, offsets, _ = at
-    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int16))
-    return power_of_two(-tl.load(exponents + row).to(tl.int32))
+    panels, row, _, offsets, _, run = at
+    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int8))
+    return power_of_two(-tl.load((exponents + row)[:, None] + run[None, :]).to(tl.int32)).reshape(
+        row.shape[0] * run.shape[0]
+    )
 
 
 @triton.jit

@@ -34,17 +34,18 @@ def expand_rows(
     await_inputs()
     steps, blocks = tl.cdiv(columns, WIDTH), tl.cdiv(count, ROWS)
     start, block = tl.program_id(0) % steps * WIDTH, tl.program_id(0) // steps
-    expert, place = block // blocks, block % blocks * ROWS + tl.arange(0, ROWS)
-    row = place if ids is None else tl.load(ids + place, place < count, other=0)
-    inside = (row >= 0) & (row < rows)
-    if ids is not None:
+    expert, first, panels = block // blocks, block % blocks * ROWS, tl.cdiv(rows, PANEL)
+    place = first + tl.arange(0, ROWS)
+    if ids is None:
+        panel = tl.minimum(tl.arange(0, ROWS // PANEL), panels - 1 - first // PANEL)
+        at = open_rows(weight, expert * panels + first // PANEL, panel, tl.zeros_like(panel), columns, PANEL)
+        values = exact_weights(at, start, LAYOUT, WIDTH, True)
+    else:
+        row = tl.load(ids + place, place < count, other=0).to(tl.int64)
+        inside = (row >= 0) & (row < rows)
         row = tl.where(inside, row, 0)
-    panels = tl.cdiv(rows, PANEL)
-    panel = tl.minimum(row // PANEL, panels - 1).to(tl.int64)
-    at = open_rows(weight, expert * panels, panel, (row % PANEL).to(tl.int32), columns)
-    values = exact_weights(at, start, LAYOUT, WIDTH, True)
-    if ids is not None:
-        values = tl.where(inside[:, None], values, 0)
+        at = open_rows(weight, expert, row // PANEL, row % PANEL, columns, 1)
+        values = tl.where(inside[:, None], exact_weights(at, start, LAYOUT, WIDTH, True), 0.0)
     column = start + tl.arange(0, WIDTH)
     target = out + (expert.to(tl.int64) * count + place)[:, None] * columns + column[None, :]
     tl.store(target, narrow(values, out.dtype.element_ty), (place < count)[:, None] & (column < columns)[None, :])

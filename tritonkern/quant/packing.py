@@ -80,7 +80,7 @@ def _exponents(blocks: Tensor, fields: dict[str, Tensor], form: Format) -> Tenso
         if "minimum" in fields:
             bounds += group_factors(fields, form, "minimum").abs()
     exponents = torch.frexp(bounds.nan_to_num(0, 0).amax(1)).exponent - 15
-    return exponents.clamp(-126, 126).to(torch.int16)
+    return exponents.clamp(-126, 126).to(torch.int8)
 
 
 def _pack_rows(blocks: Tensor, form: Format, columns: int) -> Tensor:
@@ -93,7 +93,8 @@ def _pack_rows(blocks: Tensor, form: Format, columns: int) -> Tensor:
         for plane in planes_of(getattr(layout_of(form.type), name)):
             planes.append(_to_plane(values, plane, columns))
             values = values >> plane.width if plane.higher else values
-    return torch.cat([*planes, _exponents(blocks, fields, form).view(torch.int32).view(-1, EXPONENT_WORDS)], 1)
+    exponents = _exponents(blocks, fields, form).view(-1, PANEL).view(torch.int32)
+    return torch.cat([*planes, pad(exponents, (0, EXPONENT_WORDS - PANEL // 4))], 1)
 
 
 def _unpack_rows(panels: Tensor, form: Format, columns: int) -> Tensor:

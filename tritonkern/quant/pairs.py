@@ -45,3 +45,9 @@ def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     else:
         result = fma(a, b, c)
     return result
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """PTX only. Byte i of the result is the one of eight that nibble i of `picks` names, or from 8 on, its sign."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, picks), tl.int32, True, 1)
