@@ -6,6 +6,8 @@ from torch import Tensor
 TOLERANCES = {
     "matmul": {torch.float32: 1e-3, torch.float16: 1e-3, torch.bfloat16: 6e-3},
     "matmul_q8_1": {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 1e-2},
+    # Two products in a row, the first of them squared or gated.
+    "moe_block": {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 6e-3},
     "scan": {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 6e-3},
     "elementwise": {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3},
     # A norm and a whole block, by the type that its ops pass to each other.

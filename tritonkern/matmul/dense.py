@@ -9,12 +9,12 @@ from tritonkern.matmul.checks import check_product
 from tritonkern.matmul.kernel import multiply
 from tritonkern.matmul.rows import Rows, prepare
 from tritonkern.matmul.stream_k import setting
-from tritonkern.matmul.tiles import choose_split, choose_tile, prefers_vendor_gemm
+from tritonkern.matmul.tiles import Product, choose, path_of, prefers_vendor_gemm
 from tritonkern.quant.expand import expand
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.precision import widen
-from tritonkern.runtime.launch import card_of, ceil_div
+from tritonkern.runtime.launch import card_of
 from tritonkern.runtime.registry import register
 
 MAX_EXPANDED = 1 << 28  # weights in the vendor GEMM's scratch copy
@@ -37,16 +37,14 @@ def _launch(
     activations: str | None,
 ) -> Tensor:
     card, columns, stream_k = card_of(x), x.shape[-1], setting(stream_k)
-    plain = x.dtype == dtype == torch.bfloat16 and stream_k is None and activations is None
-    if plain and rows * columns <= MAX_EXPANDED and prefers_vendor_gemm(card, x.numel() // columns):
+    # Scaled rows are rounded already, so the float32 path would gain nothing.
+    path = path_of(activations, rows) if scales is None else activations or "f16"
+    product = Product(x.numel() // columns, 1, 0, rows, columns, path)
+    plain = x.dtype == dtype == torch.bfloat16 and stream_k is None and path == "f16"
+    if plain and rows * columns <= MAX_EXPANDED and prefers_vendor_gemm(card, product.tokens):
         return x.contiguous() @ expand(data, None, ggml_type, rows, columns, dtype).T
-    out = _allocate(x, scales, data, ggml_type, rows, dtype)
-    inputs = prepare(Rows(x.reshape(-1, columns), scales), card, activations)
-    tokens = len(inputs.values)
-    tile = choose_tile(card, tokens, tokens, activations)
-    tiles = ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows)
-    split = choose_split(card, tile, tokens, tiles, columns, False, stream_k)
-    multiply(card, inputs, data, ggml_type, out.view(-1, rows), tile, split)
+    out, inputs = _allocate(x, scales, data, ggml_type, rows, dtype), Rows(x.reshape(-1, columns), scales)
+    multiply(card, prepare(inputs, card, path), data, ggml_type, out.view(-1, rows), *choose(card, product, stream_k))
     return out
 
 

@@ -29,7 +29,7 @@ SUM_TOKENS = 8
 
 
 class Hidden(NamedTuple):
-    """Makes a routed product write activation(product), or activation(gates) * product, as scaled fp16 rows.
+    """Makes a routed product write activation(product) * gates, and with `reach`, write it as scaled fp16 rows.
 
     No tile sees a whole row, so a row's scale comes from a bound: |w . x| <= |w| |x|, and |activation(v)| is at most
     |v| or v^2. `reach[expert]` is the weights' part of that bound, and `power` the exponent of |x| in it.
@@ -97,11 +97,10 @@ def _finish(
     if x_scales is not None:
         scale = tl.load(x_scales + slot // share)
         total *= scale[None, :]
-    if ACTIVATION is not None:
-        if gates is None:
-            total = activate(total, ACTIVATION)
-        else:
-            total *= activate(tl.load(gates + place, mask, other=0.0).to(tl.float32), ACTIVATION)
+    total = activate(total, ACTIVATION)
+    if gates is not None:
+        total *= tl.load(gates + place, mask, other=0.0).to(tl.float32)
+    if reach is not None:
         bound = tl.load(reach + tl.maximum(expert, 0)) / MAX_NORM
         for _ in tl.static_range(POWER):
             bound *= scale * MAX_NORM
@@ -142,6 +141,7 @@ def multiply_tiles(
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
     await_inputs()
@@ -165,8 +165,9 @@ def multiply_tiles(
         row_tile, expert, begin, end = _locate(tile, token_tiles, row_tiles, table, slots, TOKENS)
         row, token = tl.arange(0, ROWS), tl.arange(0, TOKENS)
         panel = row_tile * (ROWS // PANEL)
-        inside = tl.minimum(tl.arange(0, ROWS // PANEL), panels - 1 - panel)
-        at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, tl.zeros_like(inside), columns, PANEL)
+        run = tl.arange(0, ROWS // RUN) * RUN
+        inside = tl.minimum(run // PANEL, panels - 1 - panel)
+        at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, run % PANEL, columns, RUN)
         source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
@@ -262,6 +263,7 @@ def multiply(
         "TAIL": columns % tile.depth != 0,
         "STAGES": tile.stages,
         "SLICES": tile.slices,
+        "RUN": tile.run,
     }
     weight = kernel_operand(data, ggml_type, columns)
     launch(

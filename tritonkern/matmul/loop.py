@@ -6,7 +6,7 @@ Weights are the left operand, so they go from their packed words to the matrix i
 import triton
 import triton.language as tl
 
-from tritonkern.quant.decode import byte_codes, counting, half_weights, normalising_factors, scales
+from tritonkern.quant.decode import byte_codes, counting, exact_weights, half_weights, normalising_factors, scales
 from tritonkern.runtime.primitives import dot, fma
 
 BIAS = tl.constexpr(1.5 * 2**23)
@@ -111,7 +111,10 @@ def accumulate(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = step * DEPTH
         inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
-        if blocks is None:
+        if x.dtype.element_ty == tl.float32:
+            weights = exact_weights(at, start, LAYOUT, DEPTH, TAIL)
+            total = tl.dot(weights, inputs, total, input_precision="ieee")
+        elif blocks is None:
             weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
             if SLICES > 0:
                 weights = _sliced(weights, SLICES)
@@ -121,4 +124,6 @@ def accumulate(
             total = _integer_step(total, at, start, factor, inputs, block, sources, LAYOUT)
     if SLICES > 0:
         total = _add_slices(total.permute(1, 2, 0))
-    return total * (1 / factor)[:, None]
+    if x.dtype.element_ty != tl.float32:
+        total *= (1 / factor)[:, None]
+    return total

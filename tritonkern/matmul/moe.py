@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tritonkern.matmul.checks import check_product
 from tritonkern.matmul.kernel import Hidden, multiply
-from tritonkern.matmul.routing import MAX_EXPERTS, route
+from tritonkern.matmul.routing import MAX_EXPERTS, Routes, route
 from tritonkern.matmul.rows import Operand, Rows, prepare
 from tritonkern.matmul.stream_k import setting
-from tritonkern.matmul.tiles import choose_split, choose_tile
+from tritonkern.matmul.tiles import Product, choose, path_of
 from tritonkern.quant import dequantize
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import matmul as ref
@@ -27,10 +27,10 @@ from tritonkern.runtime.registry import register, runs_kernels
 class _Routed:
     """One batch's routing, which any number of products with its experts can share."""
 
-    def __init__(self, ids: Tensor, experts: int, stream_k: bool | None, activations: str | None = None) -> None:
-        self.card, self.tokens, self.slots, self.stream_k = card_of(ids), len(ids), ids.numel(), setting(stream_k)
-        self.tile = choose_tile(self.card, self.tokens, ceil_div(self.slots, experts), activations)
-        self.routes = route(self.card, ids, experts, self.tile.tokens)
+    def __init__(self, ids: Tensor, experts: int, stream_k: bool | None, path: str = "f16") -> None:
+        self.card, self.ids, self.slots, self.stream_k = card_of(ids), ids, ids.numel(), setting(stream_k)
+        self.experts, self.path = experts, path
+        self.routes: Routes | None = None
 
     def product(
         self,
@@ -41,10 +41,10 @@ class _Routed:
         dtype: torch.dtype,
         hidden: Hidden = Hidden(),  # noqa: B008
     ) -> Tensor:
-        out = data.new_empty((self.slots, rows), dtype=dtype)
-        tiles = self.routes.max_tiles * ceil_div(rows, self.tile.rows)
-        split = choose_split(self.card, self.tile, self.tokens, tiles, x.values.shape[1], True, self.stream_k)
-        multiply(self.card, x, data, ggml_type, out, self.tile, split, self.routes, hidden)
+        product = Product(len(self.ids), self.ids.shape[1], self.experts, rows, x.values.shape[1], self.path)
+        out, (tile, split) = data.new_empty((self.slots, rows), dtype=dtype), choose(self.card, product, self.stream_k)
+        self.routes = self.routes or route(self.card, self.ids, self.experts, tile.tokens)
+        multiply(self.card, x, data, ggml_type, out, tile, split, self.routes, hidden)
         return out
 
 
@@ -57,8 +57,8 @@ def _check_ids(expert_ids: Tensor, x: Tensor, w: QuantWeight) -> None:
 def _launch_matmul(
     x: Tensor, ids: Tensor, data: Tensor, ggml_type: int, rows: int, stream_k: bool | None, activations: str | None
 ) -> Tensor:
-    routed = _Routed(ids, len(data), stream_k, activations)
-    inputs = prepare(Rows(x.flatten(0, -2), None), routed.card, activations)
+    routed = _Routed(ids, len(data), stream_k, path_of(activations, rows))
+    inputs = prepare(Rows(x.flatten(0, -2), None), routed.card, routed.path)
     return routed.product(inputs, data, ggml_type, rows, x.dtype).view(*ids.shape, rows)
 
 
@@ -73,7 +73,7 @@ _moe_matmul = register(
 def moe_matmul(
     x: Tensor, w: QuantWeight, expert_ids: Tensor, stream_k: bool | None = None, activations: str | None = None
 ) -> Tensor:
-    """x [T, K] or [T, top, K], expert_ids [T, top] -> [T, top, N]. An id that names no expert, such as -1, gives zeros."""
+    """x [T, K] or [T, top, K], expert_ids [T, top] -> [T, top, N]. An id of no expert, such as -1, gives zeros."""
     check_weight("w", w, 3)
     check_tensor("x", x)
     check_product(x, w, stream_k, activations, None)
@@ -141,11 +141,12 @@ def _launch_block(
 ) -> Tensor:
     """`data` and `types` are those of up, down and perhaps gate."""
     routed = _Routed(ids, len(data[0]), stream_k)
-    inputs = prepare(Rows(x, scales), routed.card, None, bounded=True)
+    inputs = prepare(Rows(x, scales), routed.card, routed.path, bounded=True)
     between = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    gates = routed.product(inputs, data[2], types[2], inner, between) if len(data) == 3 else None
+    gates = routed.product(inputs, data[2], types[2], inner, between, Hidden(activation)) if len(data) == 3 else None
     power = _degree(activation) + (gates is not None)
-    hidden = Hidden(activation, power, gates, reach, x.new_empty(routed.slots, dtype=torch.float32))
+    hidden_scales = x.new_empty(routed.slots, dtype=torch.float32)
+    hidden = Hidden(activation if gates is None else None, power, gates, reach, hidden_scales)
     values = routed.product(inputs, data[0], types[0], inner, torch.float16, hidden)
     parts = routed.product(Operand(values, hidden.scales, None), data[1], types[1], width, between)
     out, block = x.new_empty((len(x), width), dtype=dtype), 8 * routed.card.wave

@@ -63,12 +63,10 @@ def store_row(
 
 
 @triton.jit
-def scale_rows(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, stride: tl.int64, width: int, BLOCK: tl.constexpr
-) -> None:
+def scale_rows(x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
     await_inputs()
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    inputs = tl.load(x + row.to(tl.int64) * stride + columns, columns < width, other=0.0)
+    inputs = tl.load(x + row.to(tl.int64) * width + columns, columns < width, other=0.0)
     store_row(values, scales, row, width, columns, inputs.to(tl.float32))
 
 
@@ -78,7 +76,6 @@ def quantize_rows(
     values: tl.tensor,
     scales: tl.tensor,
     blocks: tl.tensor,
-    stride: tl.int64,
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -89,7 +86,7 @@ def quantize_rows(
     await_inputs()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     columns, block = tl.arange(0, BLOCK), tl.arange(0, BLOCK // 32)
-    inputs, scale = _normalise(tl.load(x + row * stride + columns, columns < width, other=0.0).to(tl.float32))
+    inputs, scale = _normalise(tl.load(x + row * width + columns, columns < width, other=0.0).to(tl.float32))
     inputs = inputs.reshape(BLOCK // 32, 32)
     step = tl.max(tl.abs(inputs), 1) / 127
     levels = tl.floor(inputs * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5)
@@ -101,29 +98,34 @@ def quantize_rows(
 
 
 class Operand(NamedTuple):
-    """What the main loop reads: fp16 or int8 `values`, optional `scales` for rows, and `blocks` for int8."""
+    """What the main loop reads: fp16, int8 or fp32 `values`, optional `scales` for rows, and `blocks` for int8."""
 
     values: Tensor
     scales: Tensor | None
     blocks: Tensor | None
 
 
-def prepare(x: Rows, card: Card, activations: str | None, bounded: bool = False) -> Operand:
+def _aligned(values: Tensor) -> Tensor:
+    """Packed, from an address that allows the widest loads. Any other would compile a slow variant."""
+    return values.contiguous() if values.data_ptr() % 16 == 0 else values.clone(memory_format=torch.contiguous_format)
+
+
+def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
     """Convert x if the main loop cannot read it as it is. With `bounded`, the result always has scales."""
-    values, scales = x
-    if activations is None and values.dtype == torch.float16:
+    if path == "f32":
+        return Operand(_aligned(x.floats().float()), None, None)
+    if path == "f16" and x.values.dtype == torch.float16:
         # CDNA matrix units may flush fp16 subnormals, so there even fp16 rows are scaled.
-        if scales is not None or not (bounded or card.family == "cdna"):
-            return Operand(values.contiguous(), scales, None)
-    values = x.floats()
-    values = values if values.stride(1) == 1 else values.contiguous()
+        if x.scales is not None or not (bounded or card.family == "cdna"):
+            return Operand(_aligned(x.values), x.scales, None)
+    values = _aligned(x.floats())
     (tokens, width), block = values.shape, max(ceil_pow2(values.shape[1]), 32)
-    out = values.new_empty((tokens, width), dtype=torch.int8 if activations else torch.float16)
+    out = values.new_empty((tokens, width), dtype=torch.float16 if path == "f16" else torch.int8)
     scales = values.new_empty(tokens, dtype=torch.float32)
     shape = {"BLOCK": block, "num_warps": min(max(block // (16 * card.wave), 1), 16)}
-    if activations is None:
-        launch(scale_rows, card, (tokens,), values, out, scales, values.stride(0), width, **shape)
+    if path == "f16":
+        launch(scale_rows, card, (tokens,), values, out, scales, width, **shape)
         return Operand(out, scales, None)
     blocks = values.new_empty((width // 32, 2, tokens), dtype=torch.float32)
-    launch(quantize_rows, card, (tokens,), values, out, scales, blocks, values.stride(0), width, **shape)
+    launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, **shape)
     return Operand(out, scales, blocks)

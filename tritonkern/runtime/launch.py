@@ -47,6 +47,7 @@ def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options
     """Run `kernel` over `grid`, which may be empty. The kernel's first statement must be `await_inputs()`."""
     if 0 in grid:
         return
+    options["enable_fp_fusion"] = True  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True
     if active := _recording.get():

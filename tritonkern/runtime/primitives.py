@@ -32,10 +32,16 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """a @ b + total in float32, for 16-bit operands. The interpreter multiplies bf16 wrongly."""
+    """a @ b + total in float32, for 16-bit operands. 
+
+    The interpreter multiplies bf16 wrongly, and in float32 its rounding depends on a row's place in the tile.
+    """
     if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
+        result = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        result = (result if total is None else result + total).to(tl.float32)
+    else:
+        result = tl.dot(a, b, total)
+    return result
 
 
 @triton.jit

@@ -32,7 +32,7 @@ def _blocks(form: Format, count: int, scale: float, generator: torch.Generator) 
 
 
 def random_blocks(
-    ggml_type: Type | int,
+    ggml_type: Type | int | str,
     shape: Sequence[int],
     device: torch.device | str = "cpu",
     seed: int = 0,
