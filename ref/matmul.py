@@ -8,7 +8,7 @@ from tritonkern.ref.activations import activate
 from tritonkern.ref.precision import widen
 from tritonkern.ref.quant import dequantize
 
-Blocks = tuple[Tensor, Type | int]
+Blocks = tuple[Tensor, Type | int | str]
 """A weight as GGUF stores it: uint8 [..., N, row bytes], and its type."""
 
 BYTES_AT_ONCE = 1 << 20

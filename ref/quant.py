@@ -90,7 +90,7 @@ def group_factors(fields: dict[str, Tensor], form: Format, name: str) -> Tensor:
     return _times(fields[sub].float() - form.fields[sub].zero, factor) if sub in fields else factor
 
 
-def dequantize(blocks: Tensor, ggml_type: Type | int, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(blocks: Tensor, ggml_type: Type | int | str, dtype: torch.dtype = torch.float32) -> Tensor:
     """uint8 [..., row bytes] -> [..., weights]. The arithmetic is in float32, which defines a GGUF weight."""
     form = format_of(ggml_type)
     if form.kind in FLOAT_KINDS:
@@ -103,7 +103,7 @@ def dequantize(blocks: Tensor, ggml_type: Type | int, dtype: torch.dtype = torch
     return weights.to(dtype)
 
 
-def embed(blocks: Tensor, ggml_type: Type | int, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def embed(blocks: Tensor, ggml_type: Type | int | str, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Rows `ids` of the matrix. An id outside it gives zeros."""
     inside = (ids >= 0) & (ids < len(blocks))
     return torch.where(inside[..., None], dequantize(blocks[ids * inside], ggml_type, dtype), 0)

@@ -32,7 +32,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """a @ b + total in float32, for 16-bit operands. 
+    """a @ b + total in float32, for 16-bit operands.
 
     The interpreter multiplies bf16 wrongly, and in float32 its rounding depends on a row's place in the tile.
     """

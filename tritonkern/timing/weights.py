@@ -39,7 +39,12 @@ def random_blocks(
     deviation: float | None = None,
 ) -> Tensor:
     """uint8 [*shape[:-1], row bytes], whose weights have a standard deviation of about 1 / sqrt(row length)."""
-    form, generator = format_of(ggml_type), torch.Generator(device).manual_seed(seed)
+    form = format_of(ggml_type)
+    if torch.device(device).type == "meta":
+        return torch.empty(
+            (*shape[:-1], shape[-1] // form.block_weights * form.block_bytes), dtype=torch.uint8, device=device
+        )
+    generator = torch.Generator(device).manual_seed(seed)
     deviation = deviation or shape[-1] ** -0.5
     if form.kind in FLOAT_KINDS:
         weights = torch.randn(tuple(shape), generator=generator, device=device) * deviation

@@ -1,0 +1,10 @@
+"""Time single ops beside their peers: `python bench/ops.py dense moe --llama DIR`."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from bench.operations.command import main
+
+    sys.exit(main())
