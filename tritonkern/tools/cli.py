@@ -10,7 +10,7 @@ import torch
 
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.timing.check import CheckError
-from tritonkern.tools import bench_pp, generate
+from tritonkern.tools import bench_pp, generate, inspect
 
 
 def _add_command(commands: Any, name: str, module: ModuleType) -> None:
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _add_command(commands, "generate", generate)
     benchmarks = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
     _add_command(benchmarks, "pp", bench_pp)
+    _add_command(commands, "inspect", inspect)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -1,0 +1,107 @@
+"""The AMD machine code. Triton compiles nothing in its interpreter, so `inspect` runs in child processes."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tritonkern
+from tritonkern.proving.inspection import TARGET_FORMATS
+from tritonkern.ref.formats import FORMATS
+from tritonkern.tools.cli import main
+
+
+def inspect(*arguments):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "tritonkern", "inspect", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module", params=["gfx90a", "gfx1151"])
+def target(request):
+    if request.config.getoption("--gpu"):
+        pytest.skip("compiling for AMD needs no GPU, so it runs without --gpu")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def rows(target):
+    return json.loads(inspect("--target", target, "--json"))
+
+
+def kernels_of_the_package():
+    """The functions whose first statement is `await_inputs()`."""
+    for path in Path(tritonkern.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.FunctionDef):
+                statements = node.body[ast.get_docstring(node) is not None :]
+                if statements and ast.unparse(statements[0]) == "await_inputs()":
+                    yield node.name
+
+
+def targeted(rows, role):
+    chosen = [row for row in rows if row["role"] == role and row["format"] in TARGET_FORMATS]
+    assert {row["format"] for row in chosen} == set(TARGET_FORMATS)
+    return chosen
+
+
+def test_every_kernel_is_in_the_sample(rows):
+    kernels = list(kernels_of_the_package())
+    assert len(kernels) == len(set(kernels)), "two kernels have one name"
+    assert not set(kernels) - {row["kernel"] for row in rows}, "add a case to tritonkern/proving"
+
+
+def test_every_launched_kernel_awaits_its_inputs_first(rows):
+    assert not {row["kernel"] for row in rows} - set(kernels_of_the_package())
+
+
+def test_every_format_and_path_is_in_the_sample(rows):
+    for op, role in ("matmul", "prefill-matmul"), ("moe_matmul", "prefill-matmul"), ("matmul", "decode-matmul"):
+        formats = {row["format"] for row in rows if row["role"] == role and f": {op} " in row["name"]}
+        assert formats == {each.name for each in FORMATS}, (op, role)
+    assert {"q8_1-matmul", "float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
+
+
+def test_nothing_spills(rows):
+    assert not {row["name"]: row["spills"] for row in rows if row["spills"] or row["scratch_bytes"]}
+
+
+def test_lds_is_within_64_kib(rows):
+    assert not {row["name"]: row["lds_bytes"] for row in rows if row["lds_bytes"] > 64 << 10}
+
+
+def test_prefill_matmuls_mostly_multiply(rows):
+    shares = [(row["name"], row["matrix_share"]) for row in targeted(rows, "prefill-matmul")]
+    assert not [(name, share) for name, share in shares if not 0.75 <= share < 1]
+
+
+def test_decode_matmuls_load_weights_128_bits_at_a_time(rows):
+    decoding = targeted(rows, "decode-matmul")
+    assert not {row["name"]: row["weight_loads"] for row in decoding if not row["wide_weight_loads"]}
+    assert all(0 < row["weight_loads"]["128"] < row["loads"]["128"] and row["cycles_per_byte"] > 0 for row in decoding)
+
+
+def test_scans_use_matrix_instructions(rows):
+    scans = [row for row in rows if row["role"] == "scan"]
+    assert {row["kernel"].split("_")[0] for row in scans} == {"ssd", "delta"}
+    assert not [row["name"] for row in scans if not row["instructions"]["matrix"]]
+
+
+def test_filters_narrow_the_table(target, rows):
+    table = inspect("--target", target, "--format", "q6_k", "--role", "prefill-matmul", "--name", "moe_").splitlines()
+    (row,) = (row for row in rows if "moe_matmul Q6_K" in row["name"] and row["role"] == "prefill-matmul")
+    assert len(table) == 3
+    assert row["name"] in table[2] and f" {row['matrix_share']:.2f} " in table[2]
+
+
+def test_a_bad_request_gets_one_line(device, capsys):
+    assert main(["inspect", "--target", "gfx90a", "--format", "Q9_9"]) == 1
+    assert "quant type Q9_9 is not supported" in capsys.readouterr().err
+    assert main(["inspect", "--target", "gfx90a", "--role", "nothing"]) == 1
+    assert ("TRITON_INTERPRET is set" if device.type == "cpu" else "the roles are") in capsys.readouterr().err

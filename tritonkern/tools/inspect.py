@@ -1,0 +1,51 @@
+"""Compile the kernels for an AMD GPU and report on their machine code. It needs no GPU."""
+
+import argparse
+import json
+from typing import Any
+
+import triton
+from tabulate import tabulate
+
+from tritonkern.proving.inspection import inspect, op_samples, select
+from tritonkern.proving.machine_code import RATES
+from tritonkern.ref.formats import format_of
+from tritonkern.runtime.card import CARDS
+from tritonkern.tools.options import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", required=True, choices=list(RATES), metavar="ARCH", help=", ".join(RATES))
+    parser.add_argument("--all", action="store_true", help="every format at every tile and on every path")
+    parser.add_argument("--name", default="", metavar="TEXT", help="only the rows whose name has this text")
+    parser.add_argument("--role", nargs="+", default=[], help="only these roles, such as prefill-matmul or scan")
+    parser.add_argument("--format", nargs="+", default=[], type=str.upper, help="only these formats, such as Q4_K")
+    parser.add_argument("--json", action="store_true", help="print a list of objects")
+
+
+def run(options: argparse.Namespace) -> None:
+    card, formats = CARDS[options.target], [format_of(name).type.name for name in options.format]
+    samples = list(op_samples(card, options.all))
+    chosen = select(samples, card, options.name, options.role, formats)
+    if not chosen:
+        raise ValueError(f"no kernel passes the filters; the roles are {', '.join(sorted({s.role for s in samples}))}")
+    rows = inspect(chosen, card)
+    if options.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(tabulate(map(_columns, rows), "keys", "github", disable_numparse=True))
+    missing = sum(bool(row["missed"]) for row in rows)
+    say(f"{len(rows)} kernels for {card.arch} from Triton {triton.__version__}; {missing} miss a target. None was run.")
+
+
+def _columns(row: dict[str, Any]) -> dict[str, Any]:
+    traffic = f"{row['cycles_per_byte']:.2f} / {row['memory_cycles_per_byte']:.2f}" if "cycles_per_byte" in row else ""
+    return {
+        **{name: row[name] for name in ("name", "role", "format", "vgprs", "spills", "lds_bytes")},
+        "waves": f"{row['waves']:g}",
+        "loads": " ".join(f"{count}x{bits}" for bits, count in row["loads"].items()),
+        **{kind: row["instructions"][kind] for kind in ("matrix", "vector", "lds", "barrier")},
+        "share": f"{row['matrix_share']:.2f}" if row["matrix_cycles"] else "",
+        "cycles/byte": traffic,
+        "missed": ", ".join(row["missed"]),
+    }
