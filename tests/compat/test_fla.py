@@ -53,6 +53,7 @@ def test_defaults_and_mixed_dtypes(references):
         (chunk_gated_delta_rule, {"head_first": True}, TypeError, "head_first"),
         (chunk_gated_delta_rule, {"chunk_size": 48}, ValueError, "chunk_size"),
         (chunk_gated_delta_rule, {"use_gate_in_kernel": False}, ValueError, "use_gate_in_kernel"),
+        (chunk_gated_delta_rule, {"state_v_first": True, "transpose_state_layout": True}, ValueError, "only one"),
         (fused_recurrent_gated_delta_rule, {"gk": torch.ones(1)}, ValueError, "gk"),
         (fused_recurrent_gated_delta_rule, {"initial_state": torch.ones(2, 2, 32, 64)}, ValueError, "initial_state"),
     ],

@@ -48,7 +48,9 @@ def test_a_file_stays_packed(tmp_path, device, preset):
             logits = model(ids).logits
         assert calls.names >= {"matmul", "expand"} and ("moe_matmul" in calls.names) == has_experts
         packed_gradient = gradient(model)
-    assert relative_error(logits, stock(ids).logits.detach()) < TOLERANCES["block"][torch.float32]
+    # On a GPU the matmuls round their operands to 16 bits.
+    limit = TOLERANCES["block"][torch.bfloat16 if ids.is_cuda else torch.float32]
+    assert relative_error(logits, stock(ids).logits.detach()) < limit
     assert relative_error(packed_gradient, gradient(stock)) < LIMIT
 
 

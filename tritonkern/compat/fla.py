@@ -1,5 +1,6 @@
 """flash-linear-attention's gated delta rule. Shapes are those of `delta_scan`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def chunk_gated_delta_rule(
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
-    transpose_state_layout: bool = False,
+    transpose_state_layout: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns o like v, and the float32 states or None.
 
@@ -46,8 +47,9 @@ def chunk_gated_delta_rule(
     if cu_seqlens is None and not (cu_seqlens_cpu is None and chunk_indices is None):
         raise ValueError("cu_seqlens_cpu and chunk_indices need cu_seqlens")
     beta, options = _gates(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval, use_gate_in_kernel, A_log, dt_bias)
+    values_first = _values_first(state_v_first, transpose_state_layout)
     return _run(
-        q, k, v, g, beta, initial_state, cu_seqlens, output_final_state, state_v_first or transpose_state_layout,
+        q, k, v, g, beta, initial_state, cu_seqlens, output_final_state, values_first,
         may_step=False, scale=scale, normalize=use_qk_l2norm_in_kernel, **options,
     )  # fmt: skip
 
@@ -72,7 +74,7 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     *,
-    transpose_state_layout: bool = False,
+    transpose_state_layout: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """As `chunk_gated_delta_rule`, with a step kernel for up to 16 tokens. `initial_state` is left as it is."""
     if gk is not None or gv is not None:
@@ -83,10 +85,20 @@ def fused_recurrent_gated_delta_rule(
     g = v.new_zeros(v.shape[:3]) if g is None else g
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     beta, options = _gates(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval, use_gate_in_kernel, A_log, dt_bias)
+    values_first = _values_first(state_v_first, transpose_state_layout)
     return _run(
-        q, k, v, g, beta, initial_state, cu_seqlens, output_final_state, state_v_first or transpose_state_layout,
+        q, k, v, g, beta, initial_state, cu_seqlens, output_final_state, values_first,
         may_step=True, scale=scale, normalize=use_qk_l2norm_in_kernel, **options,
     )  # fmt: skip
+
+
+def _values_first(state_v_first: bool, old_name: bool | None) -> bool:
+    if old_name is None:
+        return state_v_first
+    if state_v_first:
+        raise ValueError("transpose_state_layout is the old name of state_v_first; expected only one of them")
+    warnings.warn("transpose_state_layout is deprecated: use state_v_first", DeprecationWarning, stacklevel=3)
+    return old_name
 
 
 def _gates(
