@@ -47,6 +47,7 @@ def delta_prepare_kernel(
         return
     readers: tl.constexpr = HEADS // KEY_HEADS
     head_step: tl.constexpr = KEY_HEADS if TILED else 1
+    precise: tl.constexpr = OPERAND.is_fp32()
     first_head = key_head if TILED else key_head * readers
     i, reader = tl.arange(0, CHUNK), tl.arange(0, BLOCK_READERS)[:, None]
     head, is_reader = first_head + tl.minimum(reader, readers - 1) * head_step, reader < readers
@@ -64,13 +65,13 @@ def delta_prepare_kernel(
 
     # The gates of all these heads are made at once. Reading them back puts each in the layout that its use needs.
     log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
-    decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), tl.float32 == OPERAND)
+    decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), precise)
     key_size, query_factor = (key_factor * power_of_two(key_exponent))[None, :], query_factor[None, :] * scale
     rows = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i[None, :])
     tl.store(rows + KEY_FADE * CHUNK, tl.exp2(decay) * key_factor[None, :], is_reader)
     tl.store(rows + QUERY_FADE * CHUNK, tl.exp2(decay) * query_factor, is_reader)
     tl.store(rows + DECAY * CHUNK, decay, is_reader)
-    if tl.float32 == OPERAND:
+    if precise:
         tl.store(rows + RESIDUE * CHUNK, residue, is_reader)
     tl.store(rows + COUPLING * CHUNK, -rate * key_size * key_size, is_reader)
     tl.store(rows + RATE * CHUNK, rate * key_size, is_reader)
@@ -81,7 +82,7 @@ def delta_prepare_kernel(
     for index in range(readers):
         value_head = first_head + index * head_step
         row = gates + (chunk * HEADS + value_head).to(tl.int64) * (ROWS * CHUNK) + i
-        lost = tl.load(row + RESIDUE * CHUNK) if OPERAND == tl.float32 else None
+        lost = tl.load(row + RESIDUE * CHUNK) if precise else None
         between = fade_between(tl.load(row + DECAY * CHUNK), lost)
         mix = narrow(attention.to(tl.float32) * between, OPERAND)
         inverse = _invert(overlap.to(tl.float32) * between * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
@@ -101,7 +102,8 @@ def _scale_rows(x: tl.tuple, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> 
     for part in tl.static_range(1, len(x)):
         largest = tl.maximum(largest, tl.abs(x[part].to(tl.float32)))
     exponent = tl.minimum(tl.maximum(exponent_of(tl.max(largest, 1)), -110), 110)
-    scaled, squares = (), tl.zeros_like(largest)
+    scaled: tl.tuple = ()
+    squares = tl.zeros_like(largest)
     for part in tl.static_range(len(x)):
         rows = x[part].to(tl.float32) * power_of_two(-exponent)[:, None]
         scaled += (narrow(rows, OPERAND),)

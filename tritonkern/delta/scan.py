@@ -1,4 +1,4 @@
-"""The chunked delta rule's walk along a sequence, with the state held on chip."""
+"""The chunked delta rule's walk along a sequence, with the state held on chip. prepare.py has the equations."""
 
 import torch
 import triton
@@ -123,7 +123,8 @@ def launch_scan(
     launch(
         delta_scan_kernel, card, (programs, 2 if lead else 1),
         *keys, *values, *token_blocks(solved, walk.chunk, walk.key_slice, walk.descriptors),
-        gates, scratch_blocks(gates, 2, walk.descriptors), scores, packed(initial_state), final, cu_seqlens, length, lead,
+        gates, scratch_blocks(gates, 2, walk.descriptors), scores,
+        packed(initial_state), final, cu_seqlens, length, lead,
         **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block, FLIP=walk.flip, RELAY=tile.lead > 0,
         OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
     )  # fmt: skip

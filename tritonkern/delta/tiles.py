@@ -34,9 +34,10 @@ def scan_tile(card: Card, is_bf16: bool, heads: int, key_dim: int, value_dim: in
         walk = fitted(tile.walk, key_dim, value_dim)
         return tile._replace(walk=walk, prepare_slice=fit_block(tile.prepare_slice, key_dim))
     walk = portable_walk(card, is_bf16, key_dim, value_dim)
-    # A wave takes 16 tokens of a chunk. With wider inputs or longer keys, a second one shares the registers' load.
-    is_heavy = key_dim > 128 or (card.family == "rdna" and not is_bf16)
-    return ScanTile(walk, fit_block(32, key_dim), prepare_warps=walk.chunk // 16 * (2 if is_heavy else 1))
+    # A wave takes 16 tokens of a chunk. More waves only share out keys that would not fit its registers.
+    if key_dim > 128 or (card.family == "rdna" and not is_bf16):
+        return ScanTile(walk, prepare_slice=walk.key_slice, prepare_warps=4)
+    return ScanTile(walk, fit_block(32, key_dim), prepare_warps=2 if card.family == "rdna" else walk.chunk // 16)
 
 
 def lead_percent(card: Card, tile: ScanTile, programs: int) -> int:

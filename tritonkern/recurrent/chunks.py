@@ -58,7 +58,7 @@ def product(
         a, b = b.T, a.T
         if total is not None:
             total = total.T
-    if tl.float32 == OPERAND:
+    if OPERAND.is_fp32():
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
         b_high, b_low = _pinned(b_high), _pinned(b_low)
@@ -101,7 +101,7 @@ def _pinned(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rounded(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if x.dtype != OPERAND:
-        if tl.bfloat16 == OPERAND and (INTERPRETED or is_hip()):
+        if OPERAND.is_bf16() and (INTERPRETED or is_hip()):
             # AMD cards round to bf16 in software. Sending ties away from zero takes one instruction, and to even four.
             x = ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
         else:

@@ -17,7 +17,7 @@ def load_keys(
     KEYS: tl.constexpr, CHUNK: tl.constexpr, SLICE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A chunk's keys or queries, in slices [CHUNK, SLICE]."""
-    slices = ()
+    slices: tl.tuple = ()
     for column in tl.static_range(0, KEYS, SLICE):
         slices += (load_tokens(x, stride, first, end, head, column, KEYS, CHUNK, SLICE),)
     return slices
@@ -38,7 +38,7 @@ def load_state(
     VALUES: tl.constexpr, KEYS: tl.constexpr, SLICE: tl.constexpr, KEYS_LAST: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`rows` of state number `index`, or zeros if `states` is None. It is stored [KEYS, VALUES] unless KEYS_LAST."""
-    state = ()
+    state: tl.tuple = ()
     for column in tl.static_range(0, KEYS, SLICE):
         if states is None:
             state += (tl.zeros((rows.shape[0], SLICE), tl.float32),)
@@ -72,7 +72,7 @@ def advance_state(
     state: tl.tuple, fade: tl.tensor, updates: tl.tensor, keys: tl.tuple, OPERAND: tl.constexpr, FLIP: tl.constexpr
 ) -> tl.tuple:
     """fade * state + updates [values, CHUNK] @ keys."""
-    result = ()
+    result: tl.tuple = ()
     for part in tl.static_range(len(state)):
         result += (product(updates, keys[part], state[part] * fade, OPERAND, FLIP),)
     return result

@@ -30,8 +30,10 @@ def portable_walk(card: Card, is_bf16: bool, keys: int, values: int) -> Walk:
     """The largest tile that does not spill on AMD. A wave owns 16 values. Operands other than bf16 are pairs."""
     if card.backend == "cpu":
         walk = Walk(chunk=64, block=64, key_slice=128, warps=4, stages=1)
-    elif card.family == "rdna" or keys > 128:
-        walk = Walk(chunk=16, block=64, key_slice=64 if is_bf16 and keys <= 128 else 16, warps=4, stages=1)
+    elif keys > (256 if card.family == "hopper" and is_bf16 else 128):
+        walk = Walk(chunk=16, block=64, key_slice=ceil_pow2(keys) // 8, warps=4, stages=1)
+    elif card.family == "rdna":
+        walk = Walk(chunk=16, block=64, key_slice=64 if is_bf16 else 16, warps=4, stages=1)
     elif is_bf16:
         walk = Walk(chunk=32, block=64, key_slice=128, warps=4, stages=2)
     else:

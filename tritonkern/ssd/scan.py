@@ -58,12 +58,12 @@ def ssd_prepare_kernel(
         raw_step = load_tokens(dt, dt_stride, first, end, 0, job * GATE_HEADS, HEADS, CHUNK, GATE_HEADS).T
         step = tl.where(i < end - first, step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS), 0.0)
         rate = tl.load(A + head, has_head, 0.0).to(tl.float32)
-        decay, residue, later = running_decay(step * rate, tl.float32 == OPERAND)
+        decay, residue, later = running_decay(step * rate, OPERAND.is_fp32())
         row = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i)
         tl.store(row + DECAY * CHUNK, decay, has_head)
         tl.store(row + STEP * CHUNK, step, has_head)
         tl.store(row + WEIGHT * CHUNK, step * tl.exp2(later), has_head)
-        if tl.float32 == OPERAND:
+        if OPERAND.is_fp32():
             tl.store(row + RESIDUE * CHUNK, residue, has_head)
     elif scores is not None:
         group = job - gate_jobs
@@ -114,7 +114,8 @@ def ssd_scan_kernel(
     first_chunk = first_piece(cu_seqlens, sequence, start, length, CHUNK) + (begin - start) // CHUNK
     for index in tl.range(tl.cdiv(stop - begin, CHUNK), num_stages=STAGES):
         first, chunk = begin + index * CHUNK, first_chunk + index
-        chunk_fade = tl.exp2(tl.load(gates + (chunk * HEADS + head).to(tl.int64) * (ROWS * CHUNK) + CHUNK - 1))
+        last_decay = gates + (chunk * HEADS + head).to(tl.int64) * (ROWS * CHUNK) + (DECAY + 1) * CHUNK - 1
+        chunk_fade = tl.exp2(tl.load(last_decay))
         rows = load_scratch(gate_blocks, chunk * HEADS + head, ROWS, CHUNK)
         even, odd = tl.split(tl.reshape(rows.T, (CHUNK, 2, 2)))
         decay, weight = tl.split(even)
@@ -129,7 +130,7 @@ def ssd_scan_kernel(
                 mix = inner_products(keys, queries, OPERAND, FLIP)
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
-            mix *= fade_between(decay, residue if tl.float32 == OPERAND else None) * step[:, None]
+            mix *= fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]
 
             out = inner_products(state, queries, OPERAND, FLIP) * tl.exp2(decay)[None, :]
             if D is not None:
@@ -154,7 +155,7 @@ def ssd_scan_kernel(
 
 @triton.jit
 def _join(state: tl.tuple, fade: tl.tensor, added: tl.tuple) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for part in tl.static_range(len(state)):
         result += (state[part] * fade + added[part],)
     return result
