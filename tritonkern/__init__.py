@@ -5,11 +5,22 @@ from importlib.util import find_spec
 if find_spec("triton") is None:
     raise ImportError("tritonkern needs Triton, which CPU builds of torch do not bring: pip install 'triton>=3.6'")
 
+from tritonkern.compat.transformers import patch_transformers
 from tritonkern.delta import delta_scan, delta_step
 from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
 from tritonkern.matmul import Experts, matmul, moe_block, moe_matmul
 from tritonkern.model.generation import Generation
 from tritonkern.model.loading import Model, load
+from tritonkern.modules import (
+    QuantEmbedding,
+    QuantExperts,
+    QuantLinear,
+    load_quantized,
+    quantize,
+    quantize_,
+    save_quantized,
+)
+from tritonkern.mtp import verify_drafts
 from tritonkern.quant import QuantWeight, dequantize, embed
 from tritonkern.ssd import ssd_scan, ssd_step
 
@@ -17,6 +28,9 @@ __all__ = [
     "Experts",
     "Generation",
     "Model",
+    "QuantEmbedding",
+    "QuantExperts",
+    "QuantLinear",
     "QuantWeight",
     "causal_conv1d",
     "causal_conv1d_step",
@@ -25,9 +39,15 @@ __all__ = [
     "dequantize",
     "embed",
     "load",
+    "load_quantized",
     "matmul",
     "moe_block",
     "moe_matmul",
+    "patch_transformers",
+    "quantize",
+    "quantize_",
+    "save_quantized",
     "ssd_scan",
     "ssd_step",
+    "verify_drafts",
 ]

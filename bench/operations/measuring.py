@@ -50,22 +50,24 @@ def plain_seconds(run: Callable[[int], object], calls: int, device: torch.device
 
 
 @cache
-def _capturing(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
-    return torch.cuda.Stream(device), torch.cuda.MemPool()
+def _capturing(device: torch.device) -> tuple[torch.cuda.Stream, list[torch.cuda.CUDAGraph]]:
+    """A stream to capture on, and the latest graph, whose memory pool the next one takes over."""
+    return torch.cuda.Stream(device), []
 
 
 def graph_seconds(run: Callable[[int], object], calls: int, device: torch.device) -> float:
     """A call's time in a captured graph. Like a peer's, it is wall time, with its share of one launch and one wait."""
     if device.type != "cuda":
         return plain_seconds(run, calls, device)
-    graph, (stream, pool) = torch.cuda.CUDAGraph(), _capturing(device)
+    graph, (stream, latest) = torch.cuda.CUDAGraph(), _capturing(device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         run(0)
-        graph.capture_begin(pool.id)
+        graph.capture_begin(latest[0].pool() if latest else None)
         for i in range(calls):
             run(i)
         graph.capture_end()
+    latest[:] = [graph]
     return median_seconds(graph.replay, device) / calls
 
 

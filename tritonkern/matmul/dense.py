@@ -17,8 +17,6 @@ from tritonkern.ref.precision import widen
 from tritonkern.runtime.launch import card_of
 from tritonkern.runtime.registry import register
 
-MAX_EXPANDED = 1 << 28  # weights in the vendor GEMM's scratch copy
-
 
 def _allocate(
     x: Tensor, scales: Tensor | None, data: Tensor, ggml_type: int, rows: int, dtype: torch.dtype, *_: Any
@@ -41,7 +39,7 @@ def _launch(
     path = path_of(activations, rows) if scales is None else activations or "f16"
     product = Product(x.numel() // columns, 1, 0, rows, columns, path)
     plain = x.dtype == dtype == torch.bfloat16 and stream_k is None and path == "f16"
-    if plain and rows * columns <= MAX_EXPANDED and prefers_vendor_gemm(card, product.tokens):
+    if plain and prefers_vendor_gemm(card, product.tokens, rows * columns):
         return x.contiguous() @ expand(data, None, ggml_type, rows, columns, dtype).T
     out, inputs = _allocate(x, scales, data, ggml_type, rows, dtype), Rows(x.reshape(-1, columns), scales)
     multiply(card, prepare(inputs, card, path), data, ggml_type, out.view(-1, rows), *choose(card, product, stream_k))

@@ -14,7 +14,7 @@ from torch import Tensor
 from tritonkern.matmul.loop import accumulate
 from tritonkern.matmul.routing import Routes
 from tritonkern.matmul.rows import MAX_NORM, Operand
-from tritonkern.matmul.stream_k import Split, contributors, divide, shared_tiles
+from tritonkern.matmul.stream_k import SHORTEST_STEP, Split, contributors, divide, shared_tiles
 from tritonkern.matmul.tiles import Tile
 from tritonkern.quant.decode import PANEL, open_rows
 from tritonkern.quant.layout import layout_of
@@ -145,7 +145,8 @@ def multiply_tiles(
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
     await_inputs()
-    program, steps, panels = tl.program_id(0), tl.cdiv(columns, DEPTH), tl.cdiv(rows, PANEL)
+    STEP: tl.constexpr = max(DEPTH, SHORTEST_STEP)
+    program, steps, panels = tl.program_id(0), tl.cdiv(columns, STEP), tl.cdiv(rows, PANEL)
     token_tiles, row_tiles = _token_tiles(table, slots, TOKENS), tl.cdiv(rows, ROWS)
     if partials is None:
         turns = (program < token_tiles * row_tiles).to(tl.int32)
@@ -171,21 +172,9 @@ def multiply_tiles(
         source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
+        begin_column, end_column = first_step * STEP, tl.minimum(end_step * STEP, columns)
         total = accumulate(
-            at,
-            x,
-            blocks,
-            source,
-            filled,
-            slots // share,
-            columns,
-            first_step,
-            end_step,
-            LAYOUT,
-            DEPTH,
-            TAIL,
-            STAGES,
-            SLICES,
+            at, x, blocks, source, filled, slots // share, begin_column, end_column, LAYOUT, DEPTH, TAIL, STAGES, SLICES
         )
         if partials is not None and turn >= rounds:
             tl.store(_partial(partials, program + shared, token, ROWS, TOKENS), total, filled[None, :])
@@ -247,13 +236,13 @@ def multiply(
         return
     order, table, token_tiles = routes or (None, None, ceil_div(slots, tile.tokens))
     tiles = token_tiles * ceil_div(rows, tile.rows)
-    steps = ceil_div(columns, tile.depth)
+    steps = ceil_div(columns, max(tile.depth, SHORTEST_STEP.value))
     parts = split.parts and ceil_div(steps, ceil_div(steps, split.parts))  # so that none is empty
     programs = split.programs or tiles * max(parts, 1)
     shared = min(tiles, programs) if routes or split.parts else tiles % programs
     partials = None
     if any(split):
-        partials = out.new_empty((programs + shared, tile.tokens, tile.rows), dtype=torch.float32)
+        partials = out.new_empty((programs + shared if shared else 1, tile.tokens, tile.rows), dtype=torch.float32)
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
     common = result, partials, order, table, slots, slots // len(x.values), rows, programs, parts
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}

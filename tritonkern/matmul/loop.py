@@ -27,10 +27,10 @@ def _integer_step(
     factor: tl.tensor,
     inputs: tl.tensor,
     blocks: tl.tensor,
-    stride: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """32 of K in int8: total += step * (scale * (codes . inputs) + offset * sum(inputs)) for each group."""
+    step, total_inputs = tl.split(tl.load(blocks[:, None] + tl.arange(0, 2)[None, :]))
     values = byte_codes(at, start, LAYOUT)
     scale, minimum = scales(at, start, factor, LAYOUT, 32, False)
     offset = scale * LAYOUT.centre - minimum
@@ -46,28 +46,20 @@ def _integer_step(
             part += (low - high)[:, None] * tl.sum((inputs & first.T).to(tl.float32), 0)[None, :]
             offset = high[:, None]
     if LAYOUT.has_minimum:
-        part += offset * tl.load(blocks + stride)[None, :]
-    return tl.fma(part, tl.load(blocks)[None, :], total)
+        part = tl.fma(offset, total_inputs[None, :], part)
+    return tl.fma(part, step[None, :], total)
 
 
 @triton.jit
-def _sliced_columns(DEPTH: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
-    """[slice, place]: the column at each place of `_sliced`."""
-    place = tl.arange(0, DEPTH // SLICES)
-    column = place // 128 * 128 + place // 8 % 4 * 32 + place // 32 % 4 * 8 + place % 8
-    return tl.arange(0, SLICES)[:, None] * (DEPTH // SLICES) + tl.max_contiguous(tl.multiple_of(column, 8), 8)[None, :]
-
-
-@triton.jit
-def _sliced(weights: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+def _sliced(values: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
     """[rows, depth] -> [slice, rows, place]. Each warp takes a slice of K.
 
     Four lanes take turns of eight places. In this order a lane has a whole chunk of 32 weights, and decodes its scale
     alone; in the natural order all four would decode every scale.
     """
-    ROWS: tl.constexpr = weights.shape[0]
-    PLACES: tl.constexpr = weights.shape[1] // SLICES
-    return weights.reshape(ROWS, SLICES, PLACES // 128, 4, 4, 8).permute(1, 0, 2, 4, 3, 5).reshape(SLICES, ROWS, PLACES)
+    ROWS: tl.constexpr = values.shape[0]
+    PLACES: tl.constexpr = values.shape[1] // SLICES
+    return values.reshape(ROWS, SLICES, PLACES // 128, 4, 4, 8).permute(1, 0, 2, 4, 3, 5).reshape(SLICES, ROWS, PLACES)
 
 
 @triton.jit
@@ -89,22 +81,21 @@ def accumulate(
     source: tl.tensor,
     filled: tl.tensor,
     sources: tl.tensor,
-    columns: int,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows at `at`, rows `source` of x], summed over steps of DEPTH columns. x has `sources` rows."""
-    factor = normalising_factors(at)
+    """float32 [weight rows at `at`, rows `source` of x], over columns `begin` to `end`. x has `sources` rows."""
+    factor, columns = normalising_factors(at), at[4]
+    first_step, end_step = begin // DEPTH, tl.cdiv(end, DEPTH)
     ROWS: tl.constexpr = factor.shape[0]
     column = tl.arange(0, DEPTH)[:, None]
     total = tl.zeros((ROWS, source.shape[0]), tl.float32)
     if SLICES > 0:
-        column = _sliced_columns(DEPTH, SLICES)[:, :, None]
         total = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32)
     rows = x + source.to(tl.int64) * columns + column
     tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
@@ -117,11 +108,11 @@ def accumulate(
         elif blocks is None:
             weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
             if SLICES > 0:
-                weights = _sliced(weights, SLICES)
+                weights, inputs = _sliced(weights, SLICES), _sliced(inputs.T, SLICES).permute(0, 2, 1)
             total = dot(weights, inputs, total)
         else:
-            block = blocks + 2 * step * sources.to(tl.int64) + source
-            total = _integer_step(total, at, start, factor, inputs, block, sources, LAYOUT)
+            block = blocks + 2 * (step * sources.to(tl.int64) + source)
+            total = _integer_step(total, at, start, factor, inputs, block, LAYOUT)
     if SLICES > 0:
         total = _add_slices(total.permute(1, 2, 0))
     if x.dtype.element_ty != tl.float32:

@@ -1,7 +1,8 @@
 """Sort a batch's slots by expert and cut them into tiles, on the device.
 
 It is a stable counting sort. Each program takes a run of slots: `count_slots` counts its experts, and `place_slots`
-works out from all the counts where its slots go. Ids that name no expert are sorted last, as expert -1.
+works out from all the counts where its slots go. A decode batch is sorted by one small kernel.
+Ids that name no expert are sorted last, as expert -1.
 """
 
 from typing import NamedTuple
@@ -36,20 +37,61 @@ def _load_bins(ids: tl.tensor, slot: tl.tensor, slots: tl.tensor, experts: tl.te
 
 
 @triton.jit
-def _count(ids: tl.tensor, begin: tl.tensor, end: tl.tensor, experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    counts = tl.zeros((BINS,), tl.int32)
-    for start in range(begin, end, BLOCK):
-        slot = start + tl.arange(0, BLOCK)
-        counts += tl.histogram(_load_bins(ids, slot, end, experts), BINS, slot < end)
-    return counts
+def _count_where(holds: tl.tensor) -> tl.tensor:
+    return tl.sum(holds.to(tl.int32), 0)
+
+
+@triton.jit
+def _rank(bins: tl.tensor) -> tl.tensor:
+    """How many earlier slots of the block are in the same bin."""
+    lane = tl.arange(0, bins.shape[0])
+    return _count_where((bins[:, None] == bins[None, :]) & (lane[:, None] < lane[None, :]))
+
+
+@triton.jit
+def _write(
+    routes: tl.tuple,
+    slot: tl.tensor,
+    live: tl.tensor,
+    bins: tl.tensor,
+    rank: tl.tensor,
+    begin: tl.tensor,
+    size: tl.tensor,
+    first_tile: tl.tensor,
+) -> None:
+    """Put each live slot at place begin + rank. The first slot of a tile also writes the tile's entry."""
+    order, table, experts, tile = routes
+    tl.store(order + begin + rank, slot, live)
+    entry, opens = table + 1 + 3 * (first_tile + rank // tile), live & (rank % tile == 0)
+    tl.store(entry, tl.where(bins < experts, bins, -1), opens)
+    tl.store(entry + 1, begin + rank, opens)
+    tl.store(entry + 2, begin + size, opens)
+
+
+@triton.jit(do_not_specialize=["slots", "experts", "tile"])
+def place_few_slots(
+    ids: tl.tensor, order: tl.tensor, table: tl.tensor, slots: int, experts: int, tile: int, COUNT: tl.constexpr
+) -> None:
+    """One program compares each of at most COUNT slots with every other."""
+    await_inputs()
+    slot = tl.arange(0, COUNT)
+    bins = tl.where(slot < slots, _load_bins(ids, slot, slots, experts), experts + 1)
+    rank, lower = _rank(bins), bins[:, None] < bins[None, :]
+    opens = (slot < slots) & (rank % tile == 0)
+    size, first_tile = _count_where(bins[:, None] == bins[None, :]), _count_where(lower & opens[:, None])
+    _write((order, table, experts, tile), slot, slot < slots, bins, rank, _count_where(lower), size, first_tile)
+    tl.store(table, _count_where(opens))
 
 
 @triton.jit(do_not_specialize=["slots", "run", "experts"])
 def count_slots(ids: tl.tensor, counts: tl.tensor, slots: int, run: int, experts: int, BINS: tl.constexpr) -> None:
     await_inputs()
-    begin = tl.program_id(0) * run
-    own = _count(ids, begin, tl.minimum(begin + run, slots), experts, BINS)
-    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), own)
+    program, own = tl.program_id(0), tl.zeros((BINS,), tl.int32)
+    end = tl.minimum((program + 1) * run, slots)
+    for start in range(program * run, end, BLOCK):
+        slot = start + tl.arange(0, BLOCK)
+        own += tl.histogram(_load_bins(ids, slot, end, experts), BINS, slot < end)
+    tl.store(counts + program * BINS + tl.arange(0, BINS), own)
 
 
 @triton.jit(do_not_specialize=["slots", "run", "experts", "tile"])
@@ -64,50 +106,55 @@ def place_slots(
     tile: int,
     BINS: tl.constexpr,
 ) -> None:
-    """With no `counts` there is one program, and it counts for itself."""
     await_inputs()
-    program, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    seen = tl.zeros((BINS,), tl.int32)
-    if counts is None:
-        totals = _count(ids, 0, slots, experts, BINS)
-    else:
-        totals = seen
-        for first in range(0, tl.num_programs(0), 8):
-            for i in tl.static_range(8):
-                other = tl.load(
-                    counts + (first + i) * BINS + tl.arange(0, BINS), first + i < tl.num_programs(0), other=0
-                )
-                totals += other
-                seen += tl.where(first + i < program, other, 0)
-    tiles = tl.cdiv(totals, tile)
-    starts, first_tiles = tl.cumsum(totals, 0) - totals, tl.cumsum(tiles, 0) - tiles
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    seen, sizes = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    for first in range(0, programs, 8):
+        for i in tl.static_range(8):  # eight loads in flight
+            other = tl.load(counts + (first + i) * BINS + tl.arange(0, BINS), first + i < programs, other=0)
+            sizes += other
+            seen += tl.where(first + i < program, other, 0)
+    tiles = tl.cdiv(sizes, tile)
+    starts, first_tiles = tl.cumsum(sizes, 0) - sizes, tl.cumsum(tiles, 0) - tiles
     if program == 0:
         tl.store(table, tl.sum(tiles))
     end = tl.minimum((program + 1) * run, slots)
     for start in range(program * run, end, BLOCK):
-        slot = start + lane
+        slot = start + tl.arange(0, BLOCK)
         bins = _load_bins(ids, slot, end, experts)
-        earlier = (bins[:, None] == bins[None, :]) & (lane[:, None] < lane[None, :])
-        rank, begin = tl.gather(seen, bins, 0) + tl.sum(earlier.to(tl.int32), 0), tl.gather(starts, bins, 0)
-        tl.store(order + begin + rank, slot, slot < end)
-        entry = table + 1 + 3 * (tl.gather(first_tiles, bins, 0) + rank // tile)
-        opens = (slot < end) & (rank % tile == 0)
-        tl.store(entry, tl.where(bins < experts, bins, -1), opens)
-        tl.store(entry + 1, begin + rank, opens)
-        tl.store(entry + 2, begin + tl.gather(totals, bins, 0), opens)
+        rank, begin, size = (
+            tl.gather(seen, bins, 0) + _rank(bins),
+            tl.gather(starts, bins, 0),
+            tl.gather(sizes, bins, 0),
+        )
+        _write(
+            (order, table, experts, tile), slot, slot < end, bins, rank, begin, size, tl.gather(first_tiles, bins, 0)
+        )
         if start + BLOCK < end:
             seen += tl.histogram(bins, BINS)
 
 
 def route(card: Card, expert_ids: Tensor, experts: int, tile: int) -> Routes:
     """Routes for tiles of `tile` slots. Slot t * top + i is choice i of token t."""
-    ids, slots, bins = expert_ids.contiguous(), expert_ids.numel(), max(ceil_pow2(experts + 1), 64)
+    ids, slots = expert_ids.contiguous(), expert_ids.numel()
     max_tiles = min(slots, slots // tile + experts + 1)
     order, table = ids.new_empty(slots, dtype=torch.int32), ids.new_empty(1 + 3 * max_tiles, dtype=torch.int32)
-    run = max(ceil_div(slots, MAX_RUNS * BLOCK.value), 1) * BLOCK.value
-    runs, counts = ceil_div(slots, run), None
-    if runs > 1:
-        counts = ids.new_empty((runs, bins), dtype=torch.int32)
-        launch(count_slots, card, (runs,), ids, counts, slots, run, experts, BINS=bins)
-    launch(place_slots, card, (runs,), ids, counts, order, table, slots, run, experts, tile, BINS=bins, num_warps=4)
+    if slots <= BLOCK.value:
+        launch(
+            place_few_slots,
+            card,
+            (min(slots, 1),),
+            ids,
+            order,
+            table,
+            slots,
+            experts,
+            tile,
+            COUNT=32 if slots <= 32 else BLOCK.value,
+        )
+    else:
+        run, bins = ceil_div(slots, MAX_RUNS * BLOCK.value) * BLOCK.value, max(ceil_pow2(experts + 1), 64)
+        counts = ids.new_empty((ceil_div(slots, run), bins), dtype=torch.int32)
+        launch(count_slots, card, (len(counts),), ids, counts, slots, run, experts, BINS=bins)
+        launch(place_slots, card, (len(counts),), ids, counts, order, table, slots, run, experts, tile, BINS=bins)
     return Routes(order, table, max_tiles)

@@ -79,7 +79,7 @@ def quantize_rows(
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """int8 values, and for each block of 32 its step and its sum: blocks [width / 32, 2, rows].
+    """int8 values, and for each block of 32 its step and its sum: blocks [width / 32, rows, 2].
 
     A block's values are stored in the order of the weights' codes.
     """
@@ -92,8 +92,8 @@ def quantize_rows(
     levels = tl.floor(inputs * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5)
     total = tl.sum(levels, 1)
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
-    tl.store(blocks + block * 2 * rows + row, step, block * 32 < width)
-    tl.store(blocks + (block * 2 + 1) * rows + row, total, block * 32 < width)
+    tl.store(blocks + 2 * (block * rows + row), step, block * 32 < width)
+    tl.store(blocks + 2 * (block * rows + row) + 1, total, block * 32 < width)
     tl.store(values + row * width + columns, word_order(levels.to(tl.int8)).reshape(BLOCK), columns < width)
 
 
@@ -126,6 +126,6 @@ def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
     if path == "f16":
         launch(scale_rows, card, (tokens,), values, out, scales, width, **shape)
         return Operand(out, scales, None)
-    blocks = values.new_empty((width // 32, 2, tokens), dtype=torch.float32)
+    blocks = values.new_empty((width // 32, tokens, 2), dtype=torch.float32)
     launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, **shape)
     return Operand(out, scales, blocks)

@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 
 SWITCH = "TRITONKERN_STREAM_K"
+# K is shared out in steps of at least this many columns, so tiles of any smaller depth cut it at the same places.
+SHORTEST_STEP = tl.constexpr(128)
 
 
 class Split(NamedTuple):
@@ -37,11 +39,13 @@ def setting(stream_k: bool | None) -> bool | None:
 @triton.jit
 def divide(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor, parts: tl.tensor) -> tl.tuple:
     """(tiles computed whole, a program's span of steps, the steps that a shared tile takes up)."""
-    whole = tl.where(parts > 0, 0, tiles // programs * programs)
-    span = tl.maximum(
-        tl.where(parts > 0, tl.cdiv(steps, tl.maximum(parts, 1)), tl.cdiv((tiles - whole) * steps, programs)), 1
-    )
-    return whole, span, tl.where(parts > 0, span * parts, steps)
+    if parts > 0:
+        whole, span = 0 * tiles, tl.cdiv(steps, parts)
+        pitch = span * parts
+    else:
+        whole, pitch = tiles // programs * programs, 0 * tiles + steps
+        span = tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 2)  # one step does not pay for its partial sum
+    return whole, span, pitch
 
 
 @triton.jit

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from tritonkern.matmul.stream_k import Split
 from tritonkern.runtime.card import Card
-from tritonkern.runtime.launch import ceil_div
+from tritonkern.runtime.launch import ceil_div, ceil_pow2
 
 DECODE_TOKENS = 64
 # Token counts that between them reach every variant.
-TOKEN_BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+TOKEN_BUCKETS = tuple(1 << power for power in range(15))
 # An output row of fewer values can be small by chance, and 16-bit products would then miss its relative error.
 FEW_ROWS = 64
+MAX_EXPANDED = 1 << 28  # weights in the vendor GEMM's scratch copy
 
 
 class Tile(NamedTuple):
@@ -57,6 +58,11 @@ class Product(NamedTuple):
     def per_expert(self) -> int:
         return ceil_div(self.tokens * self.top, max(self.experts, 1))
 
+    @property
+    def bucket(self) -> "Product":
+        """With the tokens rounded up to one of TOKEN_BUCKETS, for choices that make a new variant."""
+        return self._replace(tokens=ceil_pow2(self.tokens))
+
 
 _CDNA = (Tile(32, 128, 64, 4, 2, 3, 0, 1), Tile(64, 128, 64, 4, 2, 2, 0, 1), Tile(128, 128, 64, 4, 2, 2, 0, 1))
 _RDNA = (Tile(32, 128, 32, 4, 2, 4, 0, 1), Tile(64, 128, 32, 4, 2, 4, 0, 1), Tile(128, 128, 32, 8, 2, 2, 0, 1))
@@ -71,52 +77,76 @@ _PREFILL = {
     "rdna": _RDNA,
     "other": _CDNA,
 }
+_OTHER_PATHS = {"f32": Tile(16, 16, 32, 2, 2, 4), "q8_1": Tile(64, 64, 32, 4, 2, 2)}
 
 
 def path_of(activations: str | None, rows: int) -> str:
     return "f32" if rows < FEW_ROWS else activations or "f16"
 
 
-def prefers_vendor_gemm(card: Card, tokens: int) -> bool:
-    """Whether it is faster to expand a weight to bf16 and call the vendor's GEMM."""
-    return card.family == "hopper" and tokens >= 1024
+def prefers_vendor_gemm(card: Card, tokens: int, weights: int = MAX_EXPANDED) -> bool:
+    """Whether it is faster to expand a matrix of so many `weights` to bf16, and call the vendor's GEMM."""
+    if card.family != "hopper" or tokens <= DECODE_TOKENS:
+        return False
+    return weights <= (MAX_EXPANDED if tokens >= 1024 else ceil_pow2(tokens) << 15)
 
 
-def _decode_tile(card: Card, product: Product) -> Tile:
-    """Only `tokens` and `rows` may depend on the number of tokens. Neither changes the order of a sum."""
-    sizes = (8, 16, 32) if card.family == "hopper" else (16, 32)
-    tokens = next((size for size in sizes if product.per_expert <= size), sizes[-1])
-    stages = {"hopper": 3, "rdna": 1}.get(card.family, 2)
-    return Tile(tokens, 32, 512, 4, stages, 4, 4)
+def _sliced_tile(card: Card, product: Product) -> Tile:
+    """Every warp reads its own slice of K, which fills the card from few rows without a second kernel."""
+    hopper, busy = card.family == "hopper", product.bucket
+    small, large = (8, 16) if hopper else (16, 32)
+    tokens = small if busy.per_expert <= small else large
+    token_tiles = max(ceil_div(busy.tokens * busy.top, tokens), min(busy.tokens * busy.top, busy.experts))
+    choices = (64, 32) if hopper else (32,)
+    rows = next((rows for rows in choices if token_tiles * product.rows >= 1.9 * card.units * rows), 16)
+    return Tile(tokens, rows, 512, 4, {"hopper": 3, "rdna": 1}.get(card.family, 2), 4, 4)
 
 
-def _choose_tile(card: Card, product: Product) -> Tile:
-    if product.path == "f32":
-        return Tile(16, 16, 32, 2, 2, 4)
-    if product.path == "q8_1":
-        return Tile(16 if product.per_expert <= 16 else 64, 64, 32, 4, 2, 2)
-    if product.tokens <= DECODE_TOKENS:
-        return _decode_tile(card, product)
+def _decode(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
+    """The order of every sum depends only on the card, the weight's shape and `stream_k`."""
+    if product.path != "f16":
+        tile = _OTHER_PATHS[product.path]._replace(tokens=16)
+        return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
+    if card.family != "hopper" or product.experts or product.rows * product.columns <= 1 << 24:
+        return _sliced_tile(card, product), Split(parts=2 if stream_k else 0)
+    # Larger matrices hide a second kernel, and with wgmma 64 tokens cost little more than one.
+    if stream_k is None:
+        stream_k = product.rows < 1.9 * card.units * 64
+    if product.tokens <= 16:
+        tile = Tile(16, 64, 128, 4, 4, 4) if stream_k else Tile(16, 64, 256, 4, 3, 4)
+    else:
+        tile = Tile(ceil_pow2(product.tokens), 64, 64, 4, 5, 4)
+    return tile, Split(programs=card.units * tile.resident if stream_k else 0)
+
+
+def _prefill_tile(card: Card, product: Product) -> Tile:
+    if product.path != "f16":
+        tile = _OTHER_PATHS[product.path]
+        return Tile(128, 64, 32, 4, 6, 2) if card.family == "hopper" and product.path == "q8_1" else tile
+    if card.family == "hopper" and not product.experts:
+        if product.bucket.tokens * product.rows * product.columns <= 1 << 30:
+            return Tile(64, 64, 64, 4, 5, 3)
+        if product.tokens <= 128:
+            return Tile(128, 128, 64, 8, 4, 1)
     # Experts get more or fewer slots than their mean, by about its square root.
     usual = product.per_expert + (1.5 * product.per_expert**0.5 if product.experts else 0)
     tiles = _PREFILL[card.family]
     return next((tile for tile in tiles if usual <= tile.tokens), tiles[-1])
 
 
-def _choose_split(card: Card, product: Product, tile: Tile, stream_k: bool | None) -> Split:
+def _prefill(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
+    tile = _prefill_tile(card, product)
     programs = card.units * tile.resident
-    if product.tokens <= DECODE_TOKENS:
-        parts = 1 if product.experts else 2 * card.units // ceil_div(product.rows, 16)
-        parts = min(parts, product.columns // (4 * tile.depth))
-        return Split(parts=max(parts, 2)) if stream_k or (stream_k is None and parts > 1) else Split()
-    if stream_k is None and not product.experts:
-        waves = ceil_div(product.tokens, tile.tokens) * ceil_div(product.rows, tile.rows) / programs
-        stream_k = (-(-waves // 1) - 1.04 * waves) * product.columns > 768
-    return Split(programs=programs) if stream_k else Split()
+    if stream_k is not None or product.experts:
+        return tile, Split(programs=programs if stream_k else 0)
+    # Sharing saves the idle part of the last wave, and costs about 4% and the partial sums. A program for each tile
+    # shares nothing, and needs no second variant of the kernel.
+    tiles = ceil_div(product.tokens, tile.tokens) * ceil_div(product.rows, tile.rows)
+    saved_columns = (ceil_div(tiles, programs) - 1.04 * tiles / programs) * product.columns
+    return tile, Split(programs=programs if saved_columns > 1400 else tiles)
 
 
 @lru_cache(maxsize=4096)
 def choose(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
-    """The tile's `tokens` does not depend on the weight's rows or columns, so several weights can share routes."""
-    tile = _choose_tile(card, product)
-    return tile, _choose_split(card, product, tile, stream_k)
+    """A routed tile's `tokens` does not depend on the weight's rows or columns, so several weights can share routes."""
+    return (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k)

@@ -40,13 +40,15 @@ class Plane:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Layout(int):
     """All that a kernel knows about a format, as a compile-time constant. See `Format` for the meaning of the fields.
 
     `group` weights share a scale. Kernels see codes minus `centre`: where a format has a minimum, that keeps the fp16
-    offset small, so that its rounding error is small too.
+    offset small, so that its rounding error is small too. The record is also its ggml type `number`, because
+    Triton's hooks write a kernel's constants as JSON.
     """
 
+    number: int
     name: str
     kind: str
     codes: Plane
@@ -60,7 +62,9 @@ class Layout:
     subscale_zero: float
     sign_bits: int
     unit: float
-    planes: int
+
+    def __new__(cls, number: int, **_: object) -> "Layout":
+        return super().__new__(cls, number)
 
 
 def stored_width(form: Format, name: str) -> int:
@@ -91,6 +95,7 @@ def _derive(form: Format) -> Layout:
     codes = chains.pop("codes")
     assert codes is not None
     return Layout(
+        int(form.type),
         name=form.type.name,
         kind="float" if form.kind in FLOAT_KINDS else form.kind,
         codes=codes,
@@ -101,7 +106,6 @@ def _derive(form: Format) -> Layout:
         subscale_zero=float(fields["subscale"].zero) if "subscale" in fields else 0.0,
         sign_bits=fields["signs"].width if "signs" in fields else 0,
         unit=form.unit / 8 if "nudge" in fields else float(form.unit),  # nudged values are decoded in eighths
-        planes=count,
     )
 
 

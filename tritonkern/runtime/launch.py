@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tritonkern.runtime.card import Card, describe
@@ -37,22 +38,28 @@ def is_recording() -> bool:
     return _recording.get() is not None
 
 
+def _card_at(device: torch.device) -> Card:
+    active = _recording.get()
+    return active[0] if active else describe(device)
+
+
+# What torch.compiler.assume_constant_result sets. Calling that would import the compiler, which takes a second.
+_card_at._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def card_of(tensor: Tensor) -> Card:
     """The card that a launcher chooses tiles for."""
-    active = _recording.get()
-    return active[0] if active else describe(tensor.device)
+    return _card_at(tensor.device)
 
 
 def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` over `grid`, which may be empty. The kernel's first statement must be `await_inputs()`."""
-    if 0 in grid:
-        return
     options["enable_fp_fusion"] = True  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True
     if active := _recording.get():
         active[1].append(Launch(kernel, grid, args, options))
-    else:
+    elif 0 not in grid:
         kernel.run(*args, grid=grid, warmup=False, **options)
 
 

@@ -1,5 +1,7 @@
 """Small Triton functions that every kernel shares. They hide where the interpreter differs from a GPU."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -7,6 +9,25 @@ from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def _type_comparisons() -> None:
+    """Triton 3.9's interpreter gives a comparison its operands' type, and then rejects a scalar one in a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*args: Any) -> Any:
+        result = binary_op(*args)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = typed
+
+
+if INTERPRETED:
+    _type_comparisons()
 
 
 @triton.jit
