@@ -1,0 +1,88 @@
+"""Sampling, the acceptance of drafts, and the end of a reply.
+
+A sample is a race: each token has an exponential clock that runs at its probability, and the first to ring wins. The
+clocks depend on a seed, the position and the token alone, so drafts without logits never change the outcome.
+"""
+
+import torch
+from torch import Tensor
+
+WORD = 0xFFFFFFFF
+# The target's share in the distribution after a rejection. It decides only when rounding leaves nothing else.
+FALLBACK = 1e-20
+
+
+def philox(seeds: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+    """Philox-4x32-10 (Salmon et al., 2011) of the counter (first, second, 0, 0), as four words in int64."""
+    low, high = seeds & WORD, (seeds >> 32) & WORD
+    a, b, c, d = first & WORD, second & WORD, torch.zeros_like(first), torch.zeros_like(first)
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = ((right >> 32) ^ b ^ low) & WORD, right & WORD, ((left >> 32) ^ d ^ high) & WORD, left & WORD
+        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    return a, b, c, d
+
+
+def _clean(logits: Tensor) -> Tensor:
+    return logits.double().nan_to_num(-torch.inf, torch.finfo(torch.float32).max, -torch.inf)
+
+
+def probabilities(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1, min_p: float = 0) -> Tensor:
+    """Temperature first, then top-k (0 is off), top-p and min-p. Of equal logits, the lowest id ranks first."""
+    logits, ids = _clean(logits).sort(dim=-1, descending=True, stable=True)
+    weights = ((logits - logits[..., :1]) / temperature).exp().nan_to_num(0)
+    if top_k:
+        weights[..., top_k:] = 0
+    if top_p < 1:
+        weights[..., 1:] *= weights.cumsum(-1)[..., :-1] < top_p * weights.sum(-1, keepdim=True)
+    weights *= weights >= min_p
+    return torch.zeros_like(weights).scatter(-1, ids, weights / weights.sum(-1, keepdim=True).clamp(min=1))
+
+
+def verify_drafts(
+    target_logits: Tensor,
+    draft_tokens: Tensor,
+    draft_logits: Tensor | None,
+    settings: Tensor | None,
+    seeds: Tensor | None,
+    positions: Tensor | None,
+    filtered: bool,
+) -> tuple[Tensor, Tensor]:
+    """`settings` is (temperature, top_k, top_p, min_p), or None for greedy. The last three count only if `filtered`."""
+    _, places, vocabulary = target_logits.shape
+    ids, place = (torch.arange(size, device=target_logits.device) for size in (vocabulary, places))
+    drafts = torch.nn.functional.pad(draft_tokens.long(), (0, 1), value=-1)
+    scores = _clean(target_logits)
+    if settings is not None and seeds is not None and settings[0] > 0:
+        temperature, top_k, top_p, min_p = settings.tolist()
+        p = probabilities(scores, temperature, *((int(top_k), top_p, min_p) if filtered else ()))
+        at = place if positions is None else positions[:, None] + place
+        uniforms = [(word.double() + 0.5) / 2**32 for word in philox(seeds[:, None, None], ids, at[..., None])]
+        if draft_logits is None:
+            scores = p / -torch.log1p(-uniforms[0])
+        else:
+            # Keep a draft with probability p / q; otherwise draw from what p has beyond q.
+            drafted = ids == drafts[..., None]
+            q = torch.nn.functional.pad(probabilities(draft_logits, temperature), (0, 0, 0, 1))
+            q *= drafted.any(-1, keepdim=True)
+            scores = ((p - q).clamp(min=0) + FALLBACK * p) / -torch.log1p(-uniforms[1])
+            scores[drafted & (uniforms[2] * q < p)] = torch.inf
+    winners = scores.argmax(-1)
+    counts = (winners == drafts).cumprod(1).sum(1) + 1
+    return winners.where(place < counts[:, None], -1), counts
+
+
+def commit_tokens(
+    tokens: Tensor, stops: Tensor, positions: Tensor, limits: Tensor, kept: Tensor, latest: Tensor, counts: Tensor
+) -> None:
+    kept.fill_(-1)
+    counts.zero_()
+    for row, run in enumerate(tokens.tolist()):
+        for place, token in enumerate(run):
+            if token < 0 or positions[row] >= limits[row]:
+                break
+            kept[row, place] = latest[row] = token
+            counts[row] += 1
+            positions[row] += 1
+            if stops[token]:
+                limits[row] = positions[row]

@@ -1,0 +1,55 @@
+"""The settings and seeds of a sample, in the form that the kernels read from the device."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Temperatures are held within this factor of 1, so that they and their inverses times a logit fit float32.
+TEMPERATURE_RANGE = 1e20
+# 2^64 over the golden ratio, as an int64. The rows' seeds are this far apart, so nearby seeds share no row.
+ROW_SPACING = 0x9E3779B97F4A7C15 - 2**64
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. Otherwise the temperature applies first, then top-k (0 is off), top-p and min-p."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, valid, expected in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a whole number, or 0 for no limit"),
+            ("top_p", 0 < self.top_p <= 1, "more than 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "0 to 1"),
+        ):
+            if not valid:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; expected {expected}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1 / TEMPERATURE_RANGE
+
+    @property
+    def filtered(self) -> bool:
+        return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    def write(self, settings: Tensor) -> Tensor:
+        """Fill the float32 `settings` [4] and return it. A fill, unlike a copy from the host, waits for nothing."""
+        temperature = 0 if self.greedy else min(self.temperature, TEMPERATURE_RANGE)
+        for cell, value in zip(settings, (temperature, min(self.top_k, 2**24), self.top_p, self.min_p), strict=True):
+            cell.fill_(value)
+        return settings
+
+
+def row_seeds(seed: int | None, rows: int, device: torch.device) -> Tensor:
+    """int64 [rows]. With None they come from torch's generator for the device."""
+    if seed is None:
+        return torch.randint(2**62, (rows,), device=device)
+    return torch.arange(rows, device=device) * ROW_SPACING + ((operator.index(seed) + 2**63) % 2**64 - 2**63)
