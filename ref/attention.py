@@ -1,13 +1,14 @@
 """Rope, and causal attention over a KV cache.
 
 Tokens are [batch, n, heads, head_dim] and a cache is [slots, kv_heads, capacity, head_dim]. Sequence b lives in slot
-slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ...
+slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ... Tokens past the capacity are not stored.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from tritonkern.ref.norms import rms_norm
 from tritonkern.ref.precision import widen
 
 QUERIES_AT_ONCE = 256
@@ -38,28 +39,42 @@ def rope_and_store(
     starts: Tensor,
     frequencies: Tensor | None,
     interleaved: bool,
+    gains: Tensor | None,
+    eps: float,
     turned_q: Tensor | None,
 ) -> None:
-    """Write k and v to the cache. With frequencies, k is turned first and the turned q is written to `turned_q`."""
-    if frequencies is not None and turned_q is not None:
-        turned_q.copy_(rope(q, starts, frequencies, interleaved))
-        k = rope(k, starts, frequencies, interleaved)
+    """Write k and v to the cache, and q to `turned_q`. `gains` [2, head_dim] normalise q and k before they turn."""
+    if gains is not None:
+        q, k = rms_norm(q, gains[0], eps), rms_norm(k, gains[1], eps)
+    if frequencies is not None:
+        q, k = (rope(x, starts, frequencies, interleaved) for x in (q, k))
+    if turned_q is not None:
+        turned_q.copy_(q)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
-        keys[slot, :, start : start + k.shape[1]] = k[index].transpose(0, 1)
-        values[slot, :, start : start + v.shape[1]] = v[index].transpose(0, 1)
+        for cache, new in ((keys, k), (values, v)):
+            place = cache[slot, :, start : start + k.shape[1]]
+            place.copy_(new[index, : place.shape[1]].transpose(0, 1))
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool = False
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    scale: float,
+    decoding: bool = False,
+    lengths: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q k) v over each token's own and earlier positions. Head h reads kv head h // group."""
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
+        stored = min(start + (q.shape[1] if lengths is None else int(lengths[index])), keys.shape[2])
         for first in range(0, q.shape[1], QUERIES_AT_ONCE):
             queries = widen(q[index, first : first + QUERIES_AT_ONCE]).transpose(0, 1)
             positions = torch.arange(start + first + queries.shape[1], device=q.device)
-            visible = positions <= positions[start + first :, None]
-            k, v = (cache[None, slot, :, : len(positions)].to(queries.dtype) for cache in (keys, values))
+            visible = positions[:stored] <= positions[start + first :, None]
+            k, v = (cache[None, slot, :, : visible.shape[1]].to(queries.dtype) for cache in (keys, values))
             mixed = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
             out[index, first : first + QUERIES_AT_ONCE] = mixed[0].transpose(0, 1)
     return out

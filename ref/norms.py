@@ -21,7 +21,7 @@ def add_rms_norm(
     return rms_norm(residual, weight, eps)
 
 
-def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x * silu(gate), both [T, groups * size], normalised in each group. `weight` is [groups, size]."""
-    gated = widen(x) * activate(widen(gate), "silu")
-    return rms_norm(gated.unflatten(-1, weight.shape), weight, eps).flatten(-2)
+def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool = True) -> Tensor:
+    """Multiply x by silu(gate) and normalise each group, or the reverse. Both are [T, groups * size]."""
+    x, gate = (part.unflatten(-1, weight.shape) for part in (widen(x), activate(widen(gate), "silu")))
+    return (rms_norm(x * gate, weight, eps) if gate_first else rms_norm(x, weight, eps) * gate).flatten(-2)

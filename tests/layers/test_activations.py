@@ -15,6 +15,12 @@ def test_squares_beyond_fp16_do_not_overflow(device):
     assert_rows_close(ffn_activation(up, None, "relu2"), up.double().clamp(min=0) ** 2)
 
 
+def test_sigmoid_gates(device):
+    x, gate, row_gate = (torch.randn(3, 2 * 1536 + 1, device=device) * 4).split(1536, 1)
+    expected = x.double() * gate.double().sigmoid() * row_gate.double().sigmoid()
+    assert_rows_close(ffn_activation(x, gate, "sigmoid", row_gate), expected)
+
+
 def test_unknown_activation(device):
     with pytest.raises(ValueError, match="activation is 'gelu'"):
         ffn_activation(torch.zeros(1, 4, device=device), None, "gelu")

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tritonkern.layers.attention import attention
+from tritonkern.layers.attention import attend, attention
+from tritonkern.layers.tiles import AttentionTile
 from tritonkern.ref import attention as reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 
@@ -66,6 +67,18 @@ def test_decoding_is_batch_invariant(device, heads, kv_heads):
         one = slice(row, row + 1)
         alone = attention(q[one, token, None], keys, values, slots[one].clone(), starts[one] + token, scale, True)
         assert torch.equal(alone[0, 0], together[row, token])
+
+
+def test_the_frugal_loop_gives_the_same_bits(device):
+    arguments, tile = case(device, [150, 0], 23, 2, 1, 64), AttentionTile(32, 16, 1, 4, 1)
+    assert torch.equal(attend(*arguments, None, tile), attend(*arguments, None, tile._replace(frugal=True)))
+
+
+def test_padding_is_not_read(device):
+    q, keys, values, slots, starts, scale = case(device, [150, 0], 5, 2, 1, 64)
+    padded = torch.cat([q, torch.full_like(q, torch.nan).repeat(1, 20, 1, 1)], 1)
+    out = attention(padded, keys, values, slots, starts, scale, False, torch.full_like(starts, 5))
+    assert torch.equal(out[:, :5], attention(q, keys, values, slots, starts, scale))
 
 
 def test_no_tokens(device):

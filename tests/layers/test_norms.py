@@ -29,17 +29,21 @@ def test_add_rms_norm(device, width, count):
     assert relative_error(residual, summed, per_row=True) < TOLERANCES["elementwise"][torch.float32]
 
 
-def assert_gated_norm_close(device, tokens, groups, size):
+def assert_gated_norm_close(device, tokens, groups, size, gate_first=True):
     x, _, gate = torch.randn(tokens, 3 * groups * size, device=device).bfloat16().split(groups * size, 1)
     x.mul_(torch.logspace(-2, 5, groups, device=device).repeat_interleave(size))
     weight = torch.randn(groups, size, device=device)
-    expected = reference.gated_group_norm(x.double(), gate.double(), weight, 1e-5)
-    assert_rows_close(gated_group_norm(x, gate, weight, 1e-5), expected)
+    expected = reference.gated_group_norm(x.double(), gate.double(), weight, 1e-5, gate_first)
+    assert_rows_close(gated_group_norm(x, gate, weight, 1e-5, gate_first), expected)
 
 
 @pytest.mark.parametrize(("groups", "size"), [(8, 1024), (1, 3072), (8, 1280), (3, 5)])
 def test_gated_group_norm(device, groups, size):
     assert_gated_norm_close(device, 3, groups, size)
+
+
+def test_the_gate_after_the_norm(device):
+    assert_gated_norm_close(device, 3, 48, 128, gate_first=False)
 
 
 @given(st.integers(0, 9))

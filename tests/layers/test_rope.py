@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from tritonkern.layers.rope import Rope, rope_and_store
+from tritonkern.layers.rope import HeadNorm, Rope, rope_and_store
 from tritonkern.ref import attention as reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
+from tritonkern.ref.norms import rms_norm
 
 
 def test_reference_is_a_complex_rotation():
@@ -42,6 +43,23 @@ def test_turns_and_stores(device, head_dim, pairs, interleaved, dtype):
     assert relative_error(stored[0], expected_k, per_row=True) < TOLERANCES["elementwise"][dtype]
     assert torch.equal(stored[1], v)
     assert cache.count_nonzero() == stored.count_nonzero()
+
+
+@pytest.mark.parametrize(("head_dim", "pairs"), [(256, 32), (41, 0)])
+def test_float32_heads_are_normalised_and_rounded_once(device, head_dim, pairs):
+    q, k, v = (5 * torch.randn(1, 3, 15, head_dim, device=device)).split([9, 3, 3], 2)
+    cache = torch.zeros(2, 1, 3, 73, head_dim, dtype=torch.bfloat16, device=device)
+    slots, starts = torch.tensor([0, 70], device=device).split(1)
+    rope = Rope(torch.logspace(0, -4, pairs, device=device), False) if pairs else None
+    norm = HeadNorm(torch.randn(2, head_dim, device=device), 0.5)
+
+    turned_q = rope_and_store(q, k, v, *cache, slots, starts, rope, norm)
+
+    for out, x, gain in zip((turned_q, cache[0, :, :, 70:].transpose(1, 2)), (q, k), norm.gains, strict=True):
+        expected = rms_norm(x.double(), gain, 0.5)
+        expected = reference.rope(expected, starts, *rope) if rope else expected
+        assert relative_error(out, expected, per_row=True) < TOLERANCES["elementwise"][torch.bfloat16]
+    assert torch.equal(cache[1, :, :, 70:].transpose(1, 2), v.bfloat16())
 
 
 def test_never_writes_past_the_capacity(device):

@@ -1,4 +1,4 @@
-"""The activation between a feed-forward block's two matmuls."""
+"""The activation between a feed-forward block's two matmuls, and the gate after attention."""
 
 import triton
 import triton.language as tl
@@ -10,17 +10,19 @@ from tritonkern.matmul.rows import Rows, empty_rows, store_row
 from tritonkern.ref import activations as reference
 from tritonkern.runtime.checks import check_choice, check_tensor
 from tritonkern.runtime.launch import card_of, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs
+from tritonkern.runtime.primitives import activate, await_inputs, sigmoid
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_gate", "row_gate_stride"])
 def ffn_activation_kernel(
     values: tl.tensor,
     scales: tl.tensor,
     up: tl.tensor,
     gate: tl.tensor,
+    row_gate: tl.tensor,
     up_stride: int,
     gate_stride: int,
+    row_gate_stride: int,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -32,17 +34,22 @@ def ffn_activation_kernel(
     if gate is None:
         x = activate(x, ACTIVATION)
     else:
-        x *= activate(tl.load(gate + row * gate_stride + columns, columns < WIDTH, 0.0).to(tl.float32), ACTIVATION)
+        opening = tl.load(gate + row * gate_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
+        x *= sigmoid(opening) if ACTIVATION == "sigmoid" else activate(opening, ACTIVATION)
+    if row_gate is not None:
+        x *= sigmoid(tl.load(row_gate + row * row_gate_stride).to(tl.float32))
     store_row(values, scales, row, WIDTH, columns, x)
 
 
-def _launch(values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | None, activation: str) -> None:
+def _launch(
+    values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | None, activation: str, row_gate: Tensor | None
+) -> None:
     tokens, width = up.shape
     card, padded = card_of(up), ceil_pow2(width)
-    up, gate = packed_rows(up), None if gate is None else packed_rows(gate)
+    inputs = packed_rows(up), None if gate is None else packed_rows(gate), row_gate
     launch(
-        ffn_activation_kernel, card, (tokens,), values, scales, up, gate, up.stride(0),
-        0 if gate is None else gate.stride(0),
+        ffn_activation_kernel, card, (tokens,), values, scales, *inputs,
+        *(0 if each is None else each.stride(0) for each in inputs),
         WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(card, padded),
     )  # fmt: skip
 
@@ -50,12 +57,17 @@ def _launch(values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | No
 _op = register_row_writer("ffn_activation", _launch, reference.ffn_activation)
 
 
-def ffn_activation(up: Tensor, gate: Tensor | None, activation: str) -> Rows:
-    """activation(gate) * up, or activation(up) with no gate. Both are [T, F]; `activation` is "silu" or "relu2"."""
+def ffn_activation(up: Tensor, gate: Tensor | None, activation: str, row_gate: Tensor | None = None) -> Rows:
+    """activation(gate) * up, or activation(up) with no gate, times sigmoid(row_gate [T, 1]). The others are [T, F].
+
+    `activation` is "silu" or "relu2", or with a gate also "sigmoid".
+    """
     check_tensor("up", up, ("tokens", "width"))
-    check_choice("activation", activation, reference.ACTIVATIONS)
+    check_choice("activation", activation, (*reference.ACTIVATIONS, *(() if gate is None else ("sigmoid",))))
     if gate is not None:
         check_tensor("gate", gate, up.shape, device=up.device)
+    if row_gate is not None:
+        check_tensor("row_gate", row_gate, (len(up), 1), device=up.device)
     rows = empty_rows(up, *up.shape)
-    _op(*rows, up, gate, activation)
+    _op(*rows, up, gate, activation, row_gate)
     return rows

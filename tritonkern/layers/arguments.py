@@ -30,8 +30,8 @@ def token_major(x: Tensor) -> Tensor:
 
 def check_cache(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor) -> None:
     check_tensor("q", q, ("batch", "n", "heads", "head_dim"))
-    check_tensor("keys", keys, ("slots", "kv_heads", "capacity", q.shape[3]), (q.dtype,), q.device)
-    check_tensor("values", values, keys.shape, (q.dtype,), q.device)
+    check_tensor("keys", keys, ("slots", "kv_heads", "capacity", q.shape[3]), device=q.device)
+    check_tensor("values", values, keys.shape, (keys.dtype,), q.device)
     check_tensor("slots", slots, q.shape[:1], INDICES, q.device)
     check_tensor("starts", starts, q.shape[:1], INDICES, q.device)
     if not keys.shape[1] or q.shape[2] % keys.shape[1]:

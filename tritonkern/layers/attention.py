@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.layers.arguments import check_cache, token_major
-from tritonkern.layers.tiles import attention_tile, row_warps
+from tritonkern.layers.tiles import AttentionTile, attention_tile, row_warps
 from tritonkern.ref import attention as reference
-from tritonkern.runtime.checks import check_tensor
+from tritonkern.runtime.checks import INDICES, check_tensor
 from tritonkern.runtime.errors import UnsupportedError
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import LOG2_E, await_inputs, dot, fma, narrow
@@ -70,13 +70,14 @@ def _attend_block(
     return new_peak, fma(total, fade, tl.sum(weights, 1)), mixed
 
 
-@triton.jit(do_not_specialize=["length", "capacity"])
+@triton.jit(do_not_specialize=["slots", "starts", "lengths", "length", "capacity"])
 def attention_kernel(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
+    lengths: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     scale: float,
@@ -90,6 +91,7 @@ def attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    FRUGAL: tl.constexpr,
     ROUND_BY_HAND: tl.constexpr,
 ) -> None:
     """`out` is [tokens, heads, SPLITS, HEAD_DIM]. With several splits, `log_totals` gets the weight of each."""
@@ -102,6 +104,8 @@ def attention_kernel(
     split = tl.program_id(1)
     start = tl.load(starts + sequence).to(tl.int32)
     end = tl.minimum(start + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length), capacity)
+    if lengths is not None:
+        end = tl.minimum(end, start + tl.load(lengths + sequence).to(tl.int32))
     if SPLITS > 1:
         if split * KEYS >= end:
             return
@@ -122,14 +126,14 @@ def attention_kernel(
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     first_masked = split * KEYS
-    if SPLITS == 1:
+    if SPLITS == 1 and not FRUGAL:
         first_masked = tl.minimum(start + first_row // GROUP + 1, end) // KEYS * KEYS
         for key in range(0, first_masked, KEYS):
             peak, total, mixed = _attend_block(
                 queries, keys, values, key, end, positions, scale, peak, total, mixed,
                 HEAD_DIM, KEYS, False, ROUND_BY_HAND,
             )  # fmt: skip
-    for key in range(first_masked, end, SPLITS * KEYS):
+    for key in tl.range(first_masked, end, SPLITS * KEYS, disable_licm=FRUGAL):
         peak, total, mixed = _attend_block(
             queries, keys, values, key, end, positions, scale, peak, total, mixed, HEAD_DIM, KEYS, True, ROUND_BY_HAND
         )
@@ -143,7 +147,7 @@ def attention_kernel(
         tl.store(log_totals + parts, peak + tl.log2(total), rows < length * GROUP)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["starts", "length"])
 def merge_splits_kernel(
     parts: tl.tensor,
     log_totals: tl.tensor,
@@ -171,13 +175,24 @@ def merge_splits_kernel(
     tl.store(out + row * HEAD_DIM + columns, narrow(merged, out.dtype.element_ty), columns < HEAD_DIM)
 
 
-def _launch(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool
+def _padded(head_dim: int) -> int:
+    return max(ceil_pow2(head_dim), 16)
+
+
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    tile: AttentionTile,
 ) -> Tensor:
+    """`attention` with any tile, and no checks."""
     batch, length, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = keys.shape
-    card, padded_dim, group = card_of(q), max(ceil_pow2(head_dim), 16), heads // kv_heads
-    tile = attention_tile(card, kv_heads, padded_dim, decoding)
+    card, padded_dim, group = card_of(q), _padded(head_dim), heads // kv_heads
     sizes = {"HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "KEYS": tile.keys, "SPLITS": tile.splits}
     out = parts = q.new_empty(q.shape)
     log_totals = None
@@ -187,9 +202,9 @@ def _launch(
     q = token_major(q)
     launch(
         attention_kernel, card, (batch * ceil_div(length * group, tile.rows) * kv_heads, tile.splits),
-        q, keys, values, slots, starts, parts, log_totals, scale, length, capacity, q.stride(0),
+        q, keys, values, slots, starts, lengths, parts, log_totals, scale, length, capacity, q.stride(0),
         KV_HEADS=kv_heads, GROUP=group, ROWS=tile.rows, ROUND_BY_HAND=card.backend != "cuda", **sizes,
-        num_warps=tile.warps, num_stages=tile.stages,
+        FRUGAL=tile.frugal, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if tile.splits > 1:
         launch(
@@ -197,6 +212,20 @@ def _launch(
             HEADS=heads, **sizes, num_warps=row_warps(card, tile.splits * padded_dim),
         )  # fmt: skip
     return out
+
+
+def _launch(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    scale: float,
+    decoding: bool,
+    lengths: Tensor | None,
+) -> Tensor:
+    tile = attention_tile(card_of(q), keys.shape[1], _padded(q.shape[3]), decoding)
+    return attend(q, keys, values, slots, starts, scale, lengths, tile)
 
 
 _op = register("attention", _launch, reference.attention, lambda q, *_: q.new_empty(q.shape))
@@ -208,17 +237,29 @@ def check_head_dim(head_dim: int) -> None:
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, scale: float, decoding: bool = False
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    scale: float,
+    decoding: bool = False,
+    lengths: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of q [batch, n, heads, head_dim] over a cache [slots, kv_heads, capacity, head_dim].
 
     Sequence b lives in slot slots[b], and its tokens, already stored, start at position starts[b]. Kernels take fp16
-    and bf16. `decoding` splits the keys over programs and makes the result batch-invariant.
+    and bf16. `decoding` splits the keys over programs and makes the result batch-invariant. Tokens from lengths[b] on
+    are padding: their keys are not read, and their results mean nothing.
     """
     check_cache(q, keys, values, slots, starts)
+    check_tensor("q", q, dtypes=(keys.dtype,))
     if runs_kernels(q.device):
         check_tensor("q", q, dtypes=(torch.float16, torch.bfloat16))
+    if lengths is not None:
+        check_tensor("lengths", lengths, q.shape[:1], INDICES, q.device)
+        lengths = lengths.contiguous()
     check_head_dim(q.shape[3])
     if not scale > 0:
         raise ValueError(f"scale is {scale}; expected a positive number")
-    return _op(q, keys, values, slots, starts, scale, decoding)
+    return _op(q, keys, values, slots, starts, scale, decoding, lengths)

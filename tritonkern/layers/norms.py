@@ -17,9 +17,9 @@ from tritonkern.runtime.primitives import activate, await_inputs, fma
 
 
 @triton.jit
-def _normalised(x: tl.tensor, SIZE: tl.constexpr, eps: tl.tensor) -> tl.tensor:
-    """x / sqrt(mean(x^2) + eps) along the last axis, whose padding is 0."""
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) * (1 / SIZE) + eps)
+def inverse_rms(x: tl.tensor, SIZE: tl.constexpr, eps: tl.tensor) -> tl.tensor:
+    """1 / sqrt(mean(x^2) + eps) along the last axis, whose padding is 0."""
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) * (1 / SIZE) + eps)
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def add_rms_norm_kernel(
             branch += tl.load(second + row * WIDTH + columns, present, 0.0).to(tl.float32)
         x = fma(branch, branch_scale, x)
         tl.store(residual + row * WIDTH + columns, x, present)
-    store_row(values, scales, row, WIDTH, columns, _normalised(x, WIDTH, eps) * gain)
+    store_row(values, scales, row, WIDTH, columns, x * inverse_rms(x, WIDTH, eps) * gain)
 
 
 def _launch_add_rms_norm(
@@ -103,6 +103,7 @@ def gated_group_norm_kernel(
     SIZE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
 ) -> None:
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -112,30 +113,37 @@ def gated_group_norm_kernel(
     present = columns < GROUPS * SIZE
     gain = tl.load(weight + columns, present, 0.0)
     gated = tl.load(x + row * x_stride + columns, present, 0.0).to(tl.float32)
-    gated *= activate(tl.load(gate + row * gate_stride + columns, present, 0.0).to(tl.float32), "silu")
-    store_row(values, scales, row, GROUPS * SIZE, columns, _normalised(gated, SIZE, eps) * gain)
+    opening = activate(tl.load(gate + row * gate_stride + columns, present, 0.0).to(tl.float32), "silu")
+    if GATE_FIRST:
+        gated *= opening
+    else:
+        gain *= opening
+    store_row(values, scales, row, GROUPS * SIZE, columns, gated * inverse_rms(gated, SIZE, eps) * gain)
 
 
 def _launch_gated_group_norm(
-    values: Tensor, scales: Tensor | None, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+    values: Tensor, scales: Tensor | None, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool
 ) -> None:
     groups, size = weight.shape
     card, x, gate = card_of(x), packed_rows(x), packed_rows(gate)
     launch(
         gated_group_norm_kernel, card, (len(x),), values, scales, x, gate, weight, x.stride(0), gate.stride(0), eps,
         GROUPS=groups, SIZE=size, PADDED_GROUPS=ceil_pow2(groups), PADDED_SIZE=ceil_pow2(size),
-        num_warps=row_warps(card, ceil_pow2(groups) * ceil_pow2(size)),
+        GATE_FIRST=gate_first, num_warps=row_warps(card, ceil_pow2(groups) * ceil_pow2(size)),
     )  # fmt: skip
 
 
 _gated_group_norm = register_row_writer("gated_group_norm", _launch_gated_group_norm, reference.gated_group_norm)
 
 
-def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Rows:
-    """Mamba-2's output norm: x * silu(gate), both [T, groups * size], normalised by group. weight is [groups, size]."""
+def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool = True) -> Rows:
+    """x * silu(gate), both [T, groups * size], and a norm of each group. weight is [groups, size].
+
+    Mamba-2 applies the gate first, and the delta rule the norm.
+    """
     check_tensor("weight", weight, ("groups", "size"), (torch.float32,))
     check_tensor("x", x, ("tokens", weight.numel()), device=weight.device)
     check_tensor("gate", gate, x.shape, device=weight.device)
     rows = empty_rows(x, *x.shape)
-    _gated_group_norm(*rows, x, gate, weight.contiguous(), eps)
+    _gated_group_norm(*rows, x, gate, weight.contiguous(), eps, gate_first)
     return rows

@@ -1,4 +1,4 @@
-"""Rope, fused with the write to the KV cache."""
+"""The norms of queries and keys, and rope, fused with the write to the KV cache."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.layers.arguments import check_cache, token_major
+from tritonkern.layers.norms import inverse_rms
 from tritonkern.layers.tiles import row_warps
 from tritonkern.ref import attention as reference
 from tritonkern.runtime.checks import check_tensor
@@ -23,55 +24,55 @@ class Rope(NamedTuple):
     interleaved: bool
 
 
+class HeadNorm(NamedTuple):
+    """An RMS norm of every head. `gains` is float32 [2, head_dim]: for queries, then for keys."""
+
+    gains: Tensor
+    eps: float
+
+
 @triton.jit
 def _turned(
-    heads: tl.tensor, columns: tl.tensor, partners: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor
-) -> tl.tensor:
-    x = tl.load(heads + columns, present)
-    partner = tl.load(heads + partners, present)
-    return narrow(fma(x.to(tl.float32), cos, partner.to(tl.float32) * sin), x.dtype)
+    heads: tl.tensor, columns: tl.tensor, present: tl.tensor, turn: tl.tuple, gains: tl.tensor, eps: tl.tensor,
+    HEAD_DIM: tl.constexpr, WHICH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`turn` is empty, or each column's partner, cosine and signed sine. WHICH is the row of `gains`."""
+    x = tl.load(heads + columns, present, 0.0).to(tl.float32)
+    result = x
+    if gains is not None:
+        result *= tl.load(gains + WHICH * HEAD_DIM + columns, columns < HEAD_DIM, 0.0)
+    if len(turn) > 0:
+        partners, cos, sin = turn
+        partner = tl.load(heads + partners, present, 0.0).to(tl.float32)
+        if gains is not None:
+            partner *= tl.load(gains + WHICH * HEAD_DIM + partners, columns < HEAD_DIM, 0.0)
+        result = fma(result, cos, partner * sin)
+    if gains is not None:
+        result *= inverse_rms(x, HEAD_DIM, eps)
+    return result
 
 
-@triton.jit(do_not_specialize=["length", "capacity"])
+@triton.jit(do_not_specialize=["slots", "starts", "length", "capacity"])
 def rope_and_store_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
-    frequencies: tl.tensor,
-    turned_q: tl.tensor,
-    length: int,
-    capacity: int,
-    q_stride: int,
-    k_stride: int,
-    v_stride: int,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
-    PADDED_KV_HEADS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    """One token a program."""
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, starts: tl.tensor,
+    frequencies: tl.tensor, gains: tl.tensor, turned_q: tl.tensor,
+    eps: float, length: int, capacity: int, q_stride: int, k_stride: int, v_stride: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token a program. With no `turned_q`, q is left alone."""
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     sequence = tl.program_id(0) // length
     position = tl.load(starts + sequence) + tl.program_id(0) % length
-    if position >= capacity:
-        return
+    slot = tl.load(slots + sequence).to(tl.int64)
     columns = tl.arange(0, PADDED_DIM)[None, :]
     kv_heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
     present = (kv_heads < KV_HEADS) & (columns < HEAD_DIM)
-    k += token * k_stride + kv_heads * HEAD_DIM
-    value = tl.load(v + token * v_stride + kv_heads * HEAD_DIM + columns, present)
-    if PAIRS == 0:
-        key = tl.load(k + columns, present)
-    else:
+    value = tl.load(v + token * v_stride + kv_heads * HEAD_DIM + columns, present).to(tl.float32)
+    turn = ()
+    if PAIRS > 0:
         if INTERLEAVED:
             pairs, leading, partners = columns // 2, columns % 2 == 0, columns ^ 1
         else:
@@ -79,15 +80,16 @@ def rope_and_store_kernel(
         # Columns past the pairs turn by an angle of 0.
         partners = tl.where(columns < 2 * PAIRS, partners, columns)
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, columns < 2 * PAIRS, 0.0)
-        cos, sin = tl.cos(angles), tl.sin(angles) * tl.where(leading, -1.0, 1.0)
-        key = _turned(k, columns, partners, present, cos, sin)
+        turn = (partners, tl.cos(angles), tl.sin(angles) * tl.where(leading, -1.0, 1.0))  # type: ignore[assignment]
+    key = _turned(k + token * k_stride + kv_heads * HEAD_DIM, columns, present, turn, gains, eps, HEAD_DIM, 1)
+    if turned_q is not None:
         heads = tl.arange(0, PADDED_HEADS)[:, None]
         in_q = (heads < HEADS) & (columns < HEAD_DIM)
-        query = _turned(q + token * q_stride + heads * HEAD_DIM, columns, partners, in_q, cos, sin)
-        tl.store(turned_q + (token * HEADS + heads) * HEAD_DIM + columns, query, in_q)
-    cached = ((tl.load(slots + sequence).to(tl.int64) * KV_HEADS + kv_heads) * capacity + position) * HEAD_DIM + columns
-    tl.store(keys + cached, key, present)
-    tl.store(values + cached, value, present)
+        query = _turned(q + token * q_stride + heads * HEAD_DIM, columns, in_q, turn, gains, eps, HEAD_DIM, 0)
+        tl.store(turned_q + (token * HEADS + heads) * HEAD_DIM + columns, narrow(query, keys.dtype.element_ty), in_q)
+    cached = ((slot * KV_HEADS + kv_heads) * capacity + position) * HEAD_DIM + columns
+    tl.store(keys + cached, narrow(key, keys.dtype.element_ty), present & (position < capacity))
+    tl.store(values + cached, narrow(value, keys.dtype.element_ty), present & (position < capacity))
 
 
 def _launch(
@@ -100,6 +102,8 @@ def _launch(
     starts: Tensor,
     frequencies: Tensor | None,
     interleaved: bool,
+    gains: Tensor | None,
+    eps: float,
     turned_q: Tensor | None,
 ) -> None:
     batch, length, heads, head_dim = q.shape
@@ -107,11 +111,11 @@ def _launch(
     card, pairs = card_of(q), 0 if frequencies is None else len(frequencies)
     q, k, v = token_major(q), token_major(k), token_major(v)
     launch(
-        rope_and_store_kernel, card, (batch * length,), q, k, v, keys, values, slots, starts, frequencies, turned_q,
-        length, capacity, q.stride(0), k.stride(0), v.stride(0),
+        rope_and_store_kernel, card, (batch * length,), q, k, v, keys, values, slots, starts, frequencies, gains,
+        turned_q, eps, length, capacity, q.stride(0), k.stride(0), v.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PADDED_HEADS=ceil_pow2(heads),
         PADDED_KV_HEADS=ceil_pow2(kv_heads), PADDED_DIM=ceil_pow2(head_dim), PAIRS=pairs, INTERLEAVED=interleaved,
-        num_warps=row_warps(card, ceil_pow2(heads if pairs else kv_heads) * ceil_pow2(head_dim)),
+        num_warps=row_warps(card, ceil_pow2(kv_heads if turned_q is None else heads) * ceil_pow2(head_dim)),
     )  # fmt: skip
 
 
@@ -119,22 +123,32 @@ _op = register("rope_and_store", _launch, reference.rope_and_store, lambda *_: N
 
 
 def rope_and_store(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, rope: Rope | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    rope: Rope | None,
+    norm: HeadNorm | None = None,
 ) -> Tensor:
-    """Turn q and k by their positions, write k and v into `keys` and `values`, and return q.
+    """Normalise q and k and turn them by their positions, write k and v into `keys` and `values`, and return q.
 
-    q is [batch, n, heads, head_dim]; k and v are [batch, n, kv_heads, head_dim]. The cache, `slots` and `starts` are
-    as in `attention`. With no rope, q comes back untouched.
+    q is [batch, n, heads, head_dim], and comes back in the cache's dtype; k and v are [batch, n, kv_heads, head_dim].
+    The cache, `slots` and `starts` are as in `attention`.
     """
     check_cache(q, keys, values, slots, starts)
     for name, tensor in (("k", k), ("v", v)):
         check_tensor(name, tensor, (*q.shape[:2], keys.shape[1], q.shape[3]), (q.dtype,), q.device)
-    if rope is None:
-        _op(q, k, v, keys, values, slots, starts, None, False, None)
-        return q
-    check_tensor("frequencies", rope.frequencies, ("pairs",), (torch.float32,), q.device)
-    if not 0 < 2 * len(rope.frequencies) <= q.shape[3]:
-        raise ValueError(f"rope has {len(rope.frequencies)} frequencies; expected 1 to {q.shape[3] // 2}")
-    turned_q = q.new_empty(q.shape)
-    _op(q, k, v, keys, values, slots, starts, rope.frequencies.contiguous(), rope.interleaved, turned_q)
-    return turned_q
+    if rope:
+        check_tensor("frequencies", rope.frequencies, ("pairs",), (torch.float32,), q.device)
+        if not 0 < 2 * len(rope.frequencies) <= q.shape[3]:
+            raise ValueError(f"rope has {len(rope.frequencies)} frequencies; expected 1 to {q.shape[3] // 2}")
+    if norm:
+        check_tensor("gains", norm.gains, (2, q.shape[3]), (torch.float32,), q.device)
+    frequencies, interleaved = (rope.frequencies.contiguous(), rope.interleaved) if rope else (None, False)
+    gains, eps = (norm.gains.contiguous(), norm.eps) if norm else (None, 0.0)
+    turned_q = keys.new_empty(q.shape) if rope or norm or q.dtype != keys.dtype else None
+    _op(q, k, v, keys, values, slots, starts, frequencies, interleaved, gains, eps, turned_q)
+    return q if turned_q is None else turned_q

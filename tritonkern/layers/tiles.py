@@ -14,13 +14,17 @@ def row_warps(card: Card, elements: int) -> int:
 
 
 class AttentionTile(NamedTuple):
-    """A program holds `rows` (token, head) pairs and reads `keys` keys at a time; `splits` programs share the keys."""
+    """A program holds `rows` (token, head) pairs and reads `keys` keys at a time; `splits` programs share the keys.
+
+    `frugal` spends instructions to save registers: every block of keys is masked, and nothing is hoisted from the loop.
+    """
 
     rows: int
     keys: int
     splits: int
     warps: int
     stages: int
+    frugal: bool = False
 
 
 def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -> AttentionTile:
@@ -32,9 +36,9 @@ def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -
         splits = min(ceil_pow2(max(2 * card.units // kv_heads, 2)), MOST_SPLITS)
         return AttentionTile(16, keys, splits, 4, 2 if card.backend == "cuda" else 1)
     if card.family == "hopper":
-        return AttentionTile(128, 2 * keys, 1, 8, 2 if wide else 3)
+        return AttentionTile(128, 32 if wide else 128, 1, 8, 3)
     if card.family == "cdna":
-        return AttentionTile(128, 32 if padded_dim > 64 else 64, 1, 8 if wide else 4, 1)
+        return AttentionTile(128, 16 if wide else 32 if padded_dim > 64 else 64, 1, 8 if wide else 4, 1)
     if card.family == "rdna":
-        return AttentionTile(64 if wide else 128, 16 if padded_dim > 64 else 32, 1, 8, 1)
+        return AttentionTile(64 if wide else 128, 16 if padded_dim > 64 else 32, 1, 8, 1, frugal=wide)
     return AttentionTile(64, keys, 1, 4, 2 if card.backend == "cuda" and not wide else 1)
