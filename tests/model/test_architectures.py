@@ -12,7 +12,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.model.variants import MODELS, PRESET_NAMES, TOKENS, assert_logits_agree, edited, load_quickly, stacked
+from tests.model.variants import (
+    MODELS,
+    PRESET_NAMES,
+    TOKENS,
+    assert_logits_agree,
+    edited,
+    load_quickly,
+    resized,
+    stacked,
+)
 from tritonkern.timing.synthetic import synthetic_model
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -55,11 +64,22 @@ def test_decoding_agrees_with_prefill(device, name):
     [
         ("llama-tiny", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
         ("granite-tiny", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
+        ("qwen-tiny", "attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+        ("qwen-tiny", "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+        ("qwen-moe-tiny", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
     ],
 )
 def test_fused_tensors_give_the_same_logits(device, name, fused, parts):
     apart, together = (load_quickly(file, device) for file in (MODELS[name](), stacked(MODELS[name](), fused, parts)))
     assert torch.equal(together.logits(TOKENS), apart.logits(TOKENS))
+
+
+def test_fused_gated_attention(device):
+    file = resized("qwen-tiny", pattern="***", keys={"full_attention_interval": 1})
+    apart, together = (
+        load_quickly(each, device) for each in (file, stacked(file, "attn_qkv", ["attn_q", "attn_k", "attn_v"]))
+    )
+    assert torch.equal(together.logits(TOKENS[:20]), apart.logits(TOKENS[:20]))
 
 
 def test_a_tied_output_is_the_embedding(device):

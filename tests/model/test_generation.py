@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from tests.model.variants import MODELS, TOKENS, load_quickly
-from tritonkern.model import loading
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
 from tritonkern.timing.synthetic import write_gguf
 
@@ -55,7 +54,7 @@ def test_limits(model):
 
 
 def test_logits_that_do_not_fit(model, monkeypatch):
-    monkeypatch.setattr(loading, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr("tritonkern.model.model.free_bytes", lambda device: 1000)
     with pytest.raises(TooLargeError, match="logits of 9 tokens"):
         model.logits(PROMPT)
 

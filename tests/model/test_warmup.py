@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import triton
 from tests.model.variants import MODELS
 from tritonkern.model import plan
 from tritonkern.model.loading import load
+from tritonkern.model.rounds import Drafter, Rounds
+from tritonkern.model.runner import Runner
 from tritonkern.model.warmup import model_launches
 from tritonkern.runtime.card import CARDS
 from tritonkern.runtime.compiling import distinct
@@ -27,27 +30,34 @@ def test_recorded_passes_reach_every_variant():
 
 
 @pytest.mark.large
-def test_nothing_compiles_after_the_warm_up(device, monkeypatch):
+@pytest.mark.parametrize("name", ["nemotron-tiny", "qwen-tiny"])
+def test_nothing_is_compiled_or_captured_after_the_warm_up(device, monkeypatch, name):
     monkeypatch.delenv("TRITONKERN_NO_WARMUP", raising=False)
-    model, compiled = load(MODELS["nemotron-tiny"](), device), []
+    model, compiled = load(MODELS[name](), device, batch=3), []
+    captures = model.runner.graphs.captures
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     for length in LENGTHS:
         assert len(model.generate([5] * length, 3, stop_tokens=()).tokens) == 3
+    model.generate_batch([[5] * length for length in LENGTHS[:5]], 20, 0.7, top_p=0.9)
     assert not compiled
+    assert model.runner.graphs.captures == captures
 
 
 def missed_kernels(file, card):
-    made = plan.make_plan(file, torch.device("meta"))
-    network, slots = made.outline, torch.empty(1, dtype=torch.int64, device="meta")
-    warmed, cache = model_launches(made, card), network.new_cache(1, 20001)
+    made = plan.make_plan(file, torch.device("meta"), slots=3, mtp=None)
+    warmed, rounds = model_launches(made, card), Rounds(Runner(made.outline, replace(made, first_capacity=20001)))
     with recording(card) as launches:
         for length in LENGTHS:
-            network.logits(network.forward(slots.new_empty((1, length)), slots, cache, False).last_token())
+            rounds.runner.clear(1)
+            logits = rounds.runner.prefill(rounds.positions.new_zeros(length), 1)
+            rounds.start(1, logits, 5, rounds.positions[1])
+        for drafts in range(made.drafting.drafts + 1):
+            rounds.run(3, drafts, Drafter())
     return {str(launch.kernel) for launch in distinct(warmed + launches, card)[len(warmed) :]}
 
 
 if __name__ == "__main__":
     plan.free_bytes = lambda device: 64 << 30
     for arch in ("gfx90a", "gfx1151", "sm_90"):
-        for file in (synthetic_model("nemotron-super", 8), synthetic_model("llama-tiny", 1)):
+        for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
             assert not (missed := missed_kernels(file, CARDS[arch])), (arch, file.name, missed)

@@ -62,6 +62,15 @@ def smallest_nemotron():
     )  # fmt: skip
 
 
+def smallest_qwen(**changes):
+    sizes = dict(  # noqa: C408
+        pattern="D*", width=64, vocabulary=300, heads=2, kv_heads=1, head_dim=32, ssm_heads=2,
+        ssm_groups=1, ssm_head_dim=32, state_dim=32, ffn=32, experts=3, top=2, shared_ffn=64,
+        keys={"attention.recurrent_layers": [True, False, False], "rope.dimension_count": 8},
+    )  # fmt: skip
+    return resized("qwen-moe-tiny", **(sizes | changes))
+
+
 def _llama_scaled_rope_and_biases():
     sizes = {"attn_q": 256, "attn_k": 128, "attn_v": 128, "attn_output": 256, "ffn_up": 608, "ffn_down": 256}
     add = {f"blk.0.{name}.bias": floats(-0.5, 0.5, size) for name, size in sizes.items()}
@@ -74,7 +83,17 @@ def _granite_dense_with_partial_rope():
     return edited(file, {"rope.scaling.finetuned": None, "rope.dimension_count": 32, "attention.scale": 0.5})
 
 
-PRESET_NAMES = ("llama-tiny", "mamba2-tiny", "nemotron-h-tiny", "nemotron-tiny", "granite-tiny")
+PRESET_NAMES = (
+    "llama-tiny",
+    "mamba2-tiny",
+    "nemotron-h-tiny",
+    "nemotron-tiny",
+    "granite-tiny",
+    "qwen-tiny",
+    "qwen-moe-tiny",
+    "qwen3-tiny",
+    "qwen3-moe-tiny",
+)
 MODELS = {
     **{name: lambda name=name: resized(name) for name in PRESET_NAMES},
     "llama-scaled-rope-and-biases": _llama_scaled_rope_and_biases,

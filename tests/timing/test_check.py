@@ -7,7 +7,7 @@ from tritonkern.timing.check import CheckError, check_blocks
 pytestmark = pytest.mark.usefixtures("references")
 
 
-@pytest.mark.parametrize("name", ["granite-tiny", "llama-scaled-rope-and-biases", "llama-experts"])
+@pytest.mark.parametrize("name", ["granite-tiny", "llama-scaled-rope-and-biases", "llama-experts", "qwen-moe-tiny"])
 def test_right_blocks_pass(device, name, monkeypatch):
     monkeypatch.setattr("tritonkern.timing.check.EXPERTS_AT_ONCE", 5)
     checks = check_blocks(load_quickly(MODELS[name](), device).runner.network, [200, 500])

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -7,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.model.variants import MODELS
+from tests.model.variants import MODELS, resized
 from tritonkern.model import plan
 from tritonkern.model.blocks import attention, feed_forward, mamba
 from tritonkern.model.loading import load
+from tritonkern.model.rounds import Rounds
 from tritonkern.timing.pp import default_model
 from tritonkern.timing.synthetic import write_gguf
 from tritonkern.tools.cli import main
@@ -20,6 +22,13 @@ from tritonkern.tools.cli import main
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     write_gguf(MODELS["nemotron-tiny"](), path)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "qwen.gguf"
+    write_gguf(resized("qwen-tiny", pattern="D", ffn=256), path)
     return str(path)
 
 
@@ -48,6 +57,57 @@ def test_errors_are_one_line(run, path, options, message):
     status, out, err = run("generate", path, "-p", "hello", *options)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_drafting_changes_no_text(run, qwen):
+    plain, drafted = (
+        run("generate", qwen, "-p", "hi", "-n", "5", *flags)
+        for flags in (["--no-mtp"], ["--mtp", qwen, "--mtp-max", "2"])
+    )
+    assert plain[:2] == drafted[:2]
+    assert ("drafts accepted" in plain[2], "drafts accepted" in drafted[2]) == (False, True)
+
+
+def test_chat(run, qwen, device, monkeypatch):
+    conversation = load(qwen, device).conversation("be")
+    first, second = (conversation.send(text, 3).text for text in ("hi", "more"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nmore\n/clear\nhi\n/exit\nunread\n"))
+    status, out, err = run("chat", qwen, "--system", "be", "-n", "3")
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert ["cached" in line for line in err.splitlines()] == [False, True, False]
+
+
+def test_plan_reads_no_weight(run, qwen, monkeypatch):
+    monkeypatch.setattr("tritonkern.model.streaming.Streamer.fill", lambda *_: pytest.fail("a weight was read"))
+    report = json.loads(run("plan", qwen, "--mtp", qwen, "--context", "100", "--json")[1])
+    assert report["drafter"] == {"mtp": True, "note": "the MTP head in qwen.gguf", "max": 7, "p_min": 0}
+    assert sum(each["bytes"] for each in report["formats"].values()) == report["model"]["bytes"]
+    assert report["model"]["bytes"] < report["memory"]["weights"] < report["memory"]["total"] < report["memory"]["free"]
+    assert report["memory"]["kv_cache"] == 100 * report["context"]["bytes_per_token"] > 0
+    status, out, _ = run("plan", qwen, "--no-mtp")
+    assert (status, [line.split()[0] for line in out.splitlines()[1:3]]) == (0, ["device", "memory"])
+    assert "none: MTP was turned off" in out
+
+
+def test_tg(run, qwen):
+    options = "bench", "tg", "-m", qwen, "-d", "4", "-n", "7", "-r", "1", "--draft-length", "2"
+    results = json.loads(run(*options, "-b", "2", "--acceptance", "0", "1", "head", "--json")[1])["results"]
+    assert [(each["mtp"], each["acceptance"]) for each in results] == [
+        (False, None),
+        (True, 0),
+        (True, 1),
+        (True, None),
+    ]
+    assert [(each["drafts_made"], each["drafts_accepted"]) for each in results[:3]] == [(0, 0), (24, 0), (8, 8)]
+    assert "replaced by the known continuation" in run(*options, "--acceptance", "0.5")[1]
+
+
+def test_tg_gives_no_speed_if_drafts_change_the_reply(run, qwen, monkeypatch):
+    verify = Rounds._verify
+    monkeypatch.setattr(Rounds, "_verify", lambda self, logits: (verify(self, logits), logits[:, 1:].neg_()))
+    status, out, err = run("bench", "tg", "-m", qwen, "-d", "4", "-n", "7", "--acceptance", "1", "--draft-length", "2")
+    assert (status, out) == (1, "")
+    assert "with MTP gave other tokens" in err
 
 
 def test_a_missing_file(run, tmp_path):

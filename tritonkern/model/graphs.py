@@ -1,7 +1,7 @@
-"""Captured graphs, so that a decode step costs the host one launch."""
+"""Captured graphs, so that a pass costs the host one launch."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,38 +10,40 @@ from torch import Tensor
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: Tensor
+    output: Any
 
 
 class Graphs:
-    """Calls a function of GPU tensors through one graph for each set of shapes.
+    """Calls functions of GPU tensors through one graph for each key and set of shapes.
 
-    The first call with new shapes runs the function itself, which loads its kernels, and then captures it; capturing
-    runs nothing, so no state changes twice. A result lasts until the next call.
+    The first call runs the function itself, which loads its kernels, and then captures it; capturing runs nothing, so
+    no state changes twice. Graphs share their scratch memory, so a result lasts only until the next call of any.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+        self.device, self.captures = device, 0
+        # Memory is reused only on the stream that freed it, so every capture has the same one.
+        self._stream = torch.cuda.Stream(device)
+        self._captured: dict[Hashable, _Captured] = {}
 
-    def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        shapes = tuple(tensor.shape for tensor in inputs)
+    def __call__(self, key: Hashable, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        key = key, *(tensor.shape for tensor in inputs)
         with torch.cuda.device(self.device):
-            if captured := self._captured.get(shapes):
+            if captured := self._captured.get(key):
                 for fixed, tensor in zip(captured.inputs, inputs, strict=True):
                     fixed.copy_(tensor)
                 captured.graph.replay()
                 return captured.output
             result = function(*inputs)
-            self._captured[shapes] = self._capture(function, [tensor.clone() for tensor in inputs])
+            self._captured[key] = self._capture(function, [tensor.clone() for tensor in inputs])
             return result
 
-    def _capture(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Captured:
-        # Graphs never run at the same time, so they share their scratch memory.
+    def _capture(self, function: Callable[..., Any], inputs: list[Tensor]) -> _Captured:
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             output = function(*inputs)
+        self.captures += 1
         return _Captured(graph, inputs, output)
 
     def clear(self) -> None:

@@ -1,18 +1,22 @@
 """The shape that every architecture has: an embedding, blocks on a residual stream, and an output matrix."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tritonkern.layers.norms import add_rms_norm
-from tritonkern.matmul import matmul
+from tritonkern.matmul import Experts, matmul
 from tritonkern.matmul.rows import Rows
-from tritonkern.model.cache import Cache, State, Step
+from tritonkern.model.cache import Cache, Room, State, Step
 from tritonkern.model.reader import Reader
-from tritonkern.quant import embed
+from tritonkern.quant import QuantWeight, embed
 from tritonkern.runtime.errors import ModelFileError
+
+if TYPE_CHECKING:
+    from tritonkern.model.head import Head
 
 
 class Block(Protocol):
@@ -23,7 +27,7 @@ class Block(Protocol):
 
     scratch: int
 
-    def new_state(self, slots: int, capacity: int) -> State: ...
+    def new_state(self, room: Room) -> State: ...
 
     def __call__(self, x: Rows, state: Any, step: Step) -> tuple[Tensor, ...]: ...
 
@@ -40,18 +44,74 @@ def layer(reader: Reader, norm: str, block: Block) -> Layer:
     return Layer(reader.layer, reader.floats(f"{norm}.weight", reader.settings.width), block)
 
 
+def weights_of(part: object) -> Iterator[QuantWeight]:
+    """The matrices of a block, or of a list of them."""
+    if isinstance(part, QuantWeight):
+        yield part
+    elif isinstance(part, list | tuple):
+        for item in part:
+            yield from weights_of(item)
+    elif isinstance(part, Experts) or hasattr(part, "new_state"):
+        yield from weights_of(list(vars(part).values()))
+
+
+def layer_kinds(layers: Iterable[Layer]) -> list[Layer]:
+    """The first layer of each kind. Blocks of one class run different kernels when their types or sizes differ."""
+    firsts: dict[Hashable, Layer] = {}
+    for each in layers:
+        formats = ((weight.ggml_type, weight.shape) for weight in weights_of(each.block))
+        firsts.setdefault((type(each.block), each.block.scratch, *formats), each)
+    return list(firsts.values())
+
+
 class Stream(NamedTuple):
     """The float32 residual [T, D], and the branches that the next norm will add to it."""
 
     residual: Tensor
     branches: tuple[Tensor, ...] = ()
 
-    def last_token(self) -> "Stream":
-        return Stream(self.residual[-1:], tuple(branch[-1:] for branch in self.branches))
+    def rows(self, index: Tensor) -> "Stream":
+        return Stream(
+            self.residual.index_select(0, index), tuple(each.index_select(0, index) for each in self.branches)
+        )
 
 
-class Network:
-    """A model's weights, and one pass through them. It keeps no state of its own."""
+class Stack:
+    """Layers on a residual stream, then a norm and an output matrix. It keeps no state of its own."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        layers: Iterable[Layer],
+        output_norm: Tensor,
+        output: QuantWeight,
+        branch_scale: float = 1.0,
+    ) -> None:
+        self.device, self.dtype = reader.device, reader.dtype
+        self.width, self.eps, self.branch_scale = reader.settings.width, reader.settings.eps, branch_scale
+        self.layers, self.output_norm, self.output = list(layers), output_norm, output
+
+    def normalise(self, stream: Stream, weight: Tensor) -> Rows:
+        """Adds the branches to the residual in place, so a stream is normalised once."""
+        return add_rms_norm(stream.residual, stream.branches, weight, self.eps, self.branch_scale)
+
+    def run(self, stream: Stream, states: Sequence[State], step: Step) -> Stream:
+        for (_, norm, block), state in zip(self.layers, states, strict=True):
+            x, stream = self.normalise(stream, norm), Stream(stream.residual)
+            stream = Stream(stream.residual, block(x, state, step))
+        return stream
+
+    def outputs(self, stream: Stream) -> Rows:
+        return self.normalise(stream, self.output_norm)
+
+    def logits(self, outputs: Rows) -> Tensor:
+        return matmul(outputs, self.output, out_dtype=torch.float32)
+
+
+class Network(Stack):
+    """A model's trunk, and its MTP head if it runs with one."""
+
+    head: "Head | None" = None
 
     def __init__(
         self,
@@ -61,36 +121,30 @@ class Network:
         branch_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
-        self.device, self.dtype = reader.device, reader.dtype
-        self.width, self.eps = reader.settings.width, reader.settings.eps
-        self.embedding_scale, self.branch_scale = embedding_scale, branch_scale
+        self.architecture, self.embedding_scale = reader.file.architecture, embedding_scale
         self.vocabulary = reader.shape("token_embd.weight")[0]
         if not self.vocabulary:
             raise ModelFileError("tensor token_embd.weight is empty")
-        shape = self.vocabulary, self.width
+        shape = self.vocabulary, reader.settings.width
         self.embedding = reader.matrix("token_embd", *shape)
-        self.output = reader.matrix("output", *shape) if reader.has("output.weight") else self.embedding
+        output = reader.matrix("output", *shape) if reader.has("output.weight") else self.embedding
         # The output matrix is linear, so the norm's weight can carry the scale of the logits.
-        self.output_norm = reader.floats("output_norm.weight", self.width) * logit_scale
-        self.layers = list(layers)
+        output_norm = reader.floats("output_norm.weight", shape[1]) * logit_scale
+        super().__init__(reader, layers, output_norm, output, branch_scale)
 
-    def new_cache(self, slots: int, capacity: int) -> Cache:
-        return Cache([layer.block for layer in self.layers], slots, capacity, self.device)
+    def with_head(self, head: "Head | None") -> "Network":
+        """A network that shares this one's weights."""
+        network = copy(self)
+        network.head = head
+        return network
 
-    def normalise(self, stream: Stream, weight: Tensor) -> Rows:
-        """Adds the branches to the residual in place, so a stream is normalised once."""
-        return add_rms_norm(stream.residual, stream.branches, weight, self.eps, self.branch_scale)
+    def new_cache(self, room: Room) -> Cache:
+        blocks = [*(layer.block for layer in self.layers), *(self.head.blocks() if self.head else ())]
+        return Cache(blocks, room, self.device)
 
-    def forward(self, tokens: Tensor, slots: Tensor, cache: Cache, decoding: bool) -> Stream:
-        """Add `tokens` [batch, n] to the sequences in `slots` [batch]. The result has batch * n rows."""
-        step = cache.advance(slots, tokens.shape[1], decoding)
+    def forward(self, tokens: Tensor, cache: Cache, step: Step) -> Stream:
+        """The trunk's pass over `tokens` [batch, n]. The result has batch * n rows."""
         stream = Stream(embed(self.embedding, tokens.flatten()))
         if self.embedding_scale != 1:
             stream.residual.mul_(self.embedding_scale)
-        for (_, norm, block), state in zip(self.layers, cache.states, strict=True):
-            x, stream = self.normalise(stream, norm), Stream(stream.residual)
-            stream = Stream(stream.residual, block(x, state, step))
-        return stream
-
-    def logits(self, stream: Stream) -> Tensor:
-        return matmul(self.normalise(stream, self.output_norm), self.output, out_dtype=torch.float32)
+        return self.run(stream, cache.states[: len(self.layers)], step)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -10,12 +9,20 @@ from torch import Tensor
 
 from tritonkern.matmul import matmul
 from tritonkern.matmul.rows import Rows
+from tritonkern.matmul.tiles import DECODE_TOKENS
 from tritonkern.model.file import ModelFile
 from tritonkern.model.settings import Settings
 from tritonkern.quant import QuantWeight
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
+
+Sizes = Mapping[str, list[int]]
+
+
+def passed_dtype(x: Tensor | Rows, dtype: torch.dtype) -> torch.dtype:
+    """What an op on `x` writes. A few tokens cost nothing beside the weights, so they are never rounded to 16 bits."""
+    return torch.float32 if len(x.values if isinstance(x, Rows) else x) <= DECODE_TOKENS else dtype
 
 
 class Piece(NamedTuple):
@@ -27,18 +34,22 @@ class Piece(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """Matrices that read the same input. Neighbours of one quant type are stacked, and cost one matmul."""
+    """Matrices that read the same input. Those of one quant type are stacked, and cost one matmul.
+
+    `order` gives each matrix's place among the pieces' outputs.
+    """
 
     pieces: list[Piece]
+    order: list[int]
     dtype: torch.dtype
 
     def __call__(self, x: Tensor | Rows) -> tuple[Tensor, ...]:
         """[T, K] -> one [T, N] for each matrix. They may be slices of a wider tensor."""
         outputs: list[Tensor] = []
         for weight, bias, sizes in self.pieces:
-            y = matmul(x, weight, out_dtype=self.dtype)
+            y = matmul(x, weight, out_dtype=passed_dtype(x, self.dtype))
             outputs += (y if bias is None else y.add_(bias)).split_with_sizes(sizes, 1)
-        return tuple(outputs)
+        return tuple(outputs[place] for place in self.order)
 
 
 @dataclass(frozen=True)
@@ -98,22 +109,37 @@ class Reader:
     def matrix(self, name: str, *shape: int) -> QuantWeight:
         return QuantWeight.from_blocks(*self.stored(f"{name}.weight", *shape), self.device)
 
-    def projection(self, columns: int, rows: Mapping[str, int], fused: str | None = None) -> Projection:
-        """The matrices named in `rows`, with their biases. A file may hold them already stacked, as `fused`."""
-        if fused and self.has(f"{fused}.weight"):
-            return self.stacked(columns, {fused: list(rows.values())})
-        return self.stacked(columns, {name: [count] for name, count in rows.items()})
+    def projection(self, columns: int, rows: Mapping[str, int]) -> Projection:
+        """The matrices named in `rows`, with their biases."""
+        return self.stacked(columns, self.spelling(rows))
 
-    def stacked(self, columns: int, sizes: Mapping[str, list[int]]) -> Projection:
-        """Each named tensor is a stack of matrices with these numbers of rows."""
-        stored = {name: self.stored(f"{name}.weight", sum(sizes[name]), columns) for name in sizes}
-        pieces = []
-        for (ggml_type, biased), run in groupby(sizes, lambda name: (stored[name][1], self.has(f"{name}.bias"))):
-            names = list(run)
-            weight = QuantWeight.from_blocks(_stack([stored[name][0] for name in names]), ggml_type, self.device)
-            bias = _stack([self.floats(f"{name}.bias", sum(sizes[name])) for name in names]) if biased else None
-            pieces.append(Piece(weight, bias, [size for name in names for size in sizes[name]]))
-        return Projection(pieces, self.dtype)
+    def spelling(self, rows: Mapping[str, int], fused: str | None = None) -> dict[str, list[int]]:
+        """The tensors that hold the matrices named in `rows`. A file may have them already stacked, as `fused`."""
+        if fused and self.has(f"{fused}.weight"):
+            return {fused: list(rows.values())}
+        return {name: [count] for name, count in rows.items()}
+
+    def stacked(
+        self, columns: int, sizes: Sizes, arrange: Callable[[Tensor], Tensor] = lambda rows: rows
+    ) -> Projection:
+        """Each named tensor is a stack of matrices with these numbers of rows. `arrange` reorders the first one's."""
+        groups: dict[tuple[int, bool], list[tuple[str, Tensor, Tensor | None]]] = {}
+        for name in sizes:
+            blocks, ggml_type = self.stored(f"{name}.weight", sum(sizes[name]), columns)
+            bias = self.optional_floats(f"{name}.bias", sum(sizes[name]))
+            if not groups:
+                blocks, bias = arrange(blocks), None if bias is None else arrange(bias)
+            groups.setdefault((ggml_type, bias is None), []).append((name, blocks, bias))
+        pieces, outputs = [], []
+        for (ggml_type, unbiased), members in groups.items():
+            names, matrices, biases = map(list, zip(*members, strict=True))
+            weight = QuantWeight.from_blocks(_stack(matrices), ggml_type, self.device)
+            pieces.append(
+                Piece(weight, None if unbiased else _stack(biases), [size for name in names for size in sizes[name]])
+            )
+            outputs += [(name, index) for name in names for index in range(len(sizes[name]))]
+        order = [outputs.index((name, index)) for name in sizes for index in range(len(sizes[name]))]
+        return Projection(pieces, order, self.dtype)
 
 
 def _stack(parts: list[Tensor]) -> Tensor:

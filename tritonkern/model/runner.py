@@ -1,40 +1,73 @@
-"""Feeds tokens to a network: prompts in micro-batches, and decode steps through graphs."""
+"""Feeds tokens to a network: prompts in micro-batches, and short passes through graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonkern.matmul.tiles import DECODE_TOKENS
+from tritonkern.model.cache import Room, Step
 from tritonkern.model.graphs import Graphs
-from tritonkern.model.network import Network, Stream
-from tritonkern.model.plan import Plan
+from tritonkern.model.network import Network
+from tritonkern.model.plan import PADDED_LENGTHS, Plan
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
 from tritonkern.runtime.errors import TooLargeError
+
+
+class Checkpoint(NamedTuple):
+    """A sequence's recurrent states after `length` tokens. It holds until the slot goes back to before that."""
+
+    length: int
+    saved: list[Tensor]
 
 
 class Runner:
     """Owns the cache. Tokens are int64 tensors on the device, and no method waits for the device to finish.
 
-    `lengths` is the host's copy of each slot's length. `largest_micro_batch` caps the plan's choice.
+    The host has its own copy of each slot's length, counts the `rewinds` of each, and knows which are `unsettled`,
+    with accepted tokens still pending. `largest_micro_batch` caps the plan's choice.
     """
 
     def __init__(self, network: Network, plan: Plan) -> None:
         self.network, self.plan = network, plan
-        self.cache = network.new_cache(plan.slots, plan.first_capacity)
-        self.lengths = [0] * plan.slots
+        self.cache = network.new_cache(Room(plan.slots, plan.first_capacity, plan.drafting.drafts))
+        self.lengths, self.rewinds = [0] * plan.slots, [0] * plan.slots
+        self.unsettled: set[int] = set()
         self.largest_micro_batch: int | None = None
         self.graphs = Graphs(network.device) if network.device.type == "cuda" else None
-        self._slot_ids = torch.arange(plan.slots, device=network.device)
+        self.padded_lengths = () if network.device.type == "cpu" else PADDED_LENGTHS
+        # What a prompt's pass reads, at the addresses that its graph holds.
+        self._slot, self._bounds, self._padded = (
+            self.cache.slots.new_zeros(size) for size in (1, 2, PADDED_LENGTHS[-1])
+        )
 
     @property
     def micro_batch(self) -> int:
         fitting = self.plan.micro_batch(self.cache.capacity)
         return min(fitting, self.largest_micro_batch or fitting)
 
+    def pass_length(self, tokens: int) -> int:
+        return next((length for length in self.padded_lengths if length >= tokens), tokens)
+
+    def replay(self, key: Hashable, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """Call `function`, on a GPU through the graph that `key` names."""
+        return self.graphs(key, function, *inputs) if self.graphs else function(*inputs)
+
     def clear(self, slot: int = 0) -> None:
-        self.cache.clear(slot)
-        self.lengths[slot] = 0
+        self.rewind(Checkpoint(0, []), slot)
+
+    def checkpoint(self, slot: int = 0) -> Checkpoint:
+        if slot in self.unsettled:
+            raise ValueError(f"slot {slot} has accepted drafts that are not yet in its state; add a token first")
+        return Checkpoint(self.lengths[slot], self.cache.save(slot))
+
+    def rewind(self, checkpoint: Checkpoint, slot: int = 0) -> None:
+        self.cache.rewind(slot, *checkpoint)
+        self.lengths[slot] = checkpoint.length
+        self.rewinds[slot] += 1
+        self.unsettled.discard(slot)
 
     def reserve(self, length: int) -> None:
         """Make room for sequences of `length` tokens."""
@@ -45,18 +78,24 @@ class Runner:
                 self.graphs.clear()
             self.cache.grow(min(max(length, 2 * self.cache.capacity), self.plan.context))
 
-    def micro_batches(self, tokens: Tensor, slot: int = 0) -> Iterator[Stream]:
-        """Add `tokens` [T] to a sequence, yielding the residual stream of each micro-batch."""
-        self.reserve(self.lengths[slot] + len(tokens))
-        for part in tokens.split(self.micro_batch):
-            self.lengths[slot] += len(part)
-            yield self.network.forward(part[None], self._slots([slot]), self.cache, decoding=False)
-
     def prefill(self, tokens: Tensor, slot: int = 0) -> Tensor:
         """Add `tokens` [T], at least one, to a sequence, and return the last one's logits [1, V]."""
-        for stream in self.micro_batches(tokens, slot):
-            last = stream.last_token()
-        return self.network.logits(last)
+        self.reserve(self.lengths[slot] + len(tokens))
+        if slot in self.unsettled:  # only a decoding step applies what is pending
+            logits, tokens = self.decode(tokens[None, :1], [slot])[0], tokens[1:]
+        for part in self._passes(tokens, slot):
+            read = partial(self._last_logits, part)
+            logits = self.replay(("prefill", len(part)), read) if len(part) in self.padded_lengths else read()
+        return logits.clone()
+
+    def all_logits(self, tokens: Tensor, slot: int = 0) -> Iterator[Tensor]:
+        """Start a sequence afresh with `tokens` [T], and yield the logits of each micro-batch."""
+        self.reserve(len(tokens))
+        self.clear(slot)
+        done = 0
+        for part in self._passes(tokens, slot):
+            yield self.forward(part[None], self._prompt_step(len(part)))[: self.lengths[slot] - done]
+            done = self.lengths[slot]
 
     def decode(self, tokens: Tensor, slots: Sequence[int] = (0,)) -> Tensor:
         """Add `tokens` [batch, n] to the sequences in `slots`. The logits [batch, n, V] last until the next call."""
@@ -72,13 +111,41 @@ class Runner:
             return torch.cat([self.decode(tokens[part], slots[part]).clone() for part in parts])
         for slot in slots:
             self.lengths[slot] += length
-        inputs = tokens, self._slots(slots)
-        return self.graphs(self._decode, *inputs) if self.graphs else self._decode(*inputs)
+        self.unsettled.difference_update(slots)
+        # Gathered on the device, since a copy from the host would wait for it.
+        return self.replay("decode", self._decode, tokens, torch.stack([self.cache.slots[slot] for slot in slots]))
+
+    def forward(self, tokens: Tensor, step: Step) -> Tensor:
+        """The logits [batch * n, V] of a step's `tokens` [batch, n]. An MTP head keeps up with the trunk."""
+        network = self.network
+        outputs = network.outputs(network.forward(tokens, self.cache, step))
+        if network.head:
+            network.head.follow(tokens, outputs, self.cache, step)
+        return network.logits(outputs)
 
     def _decode(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        stream = self.network.forward(tokens, slots, self.cache, decoding=True)
-        return self.network.logits(stream).view(*tokens.shape, -1)
+        return self.forward(tokens, self.cache.advance(slots, tokens.shape[1], decoding=True)).view(*tokens.shape, -1)
 
-    def _slots(self, slots: Sequence[int]) -> Tensor:
-        """Gathered on the device, since a copy from the host would wait for it."""
-        return torch.stack([self._slot_ids[slot] for slot in slots])
+    def _passes(self, tokens: Tensor, slot: int) -> Iterator[Tensor]:
+        """The tokens of each pass, once its slot and bounds are set. Padding holds whatever came before."""
+        self._slot.fill_(slot)
+        for first in range(0, len(tokens), self.micro_batch):
+            part = tokens[first : first + self.micro_batch]
+            self.lengths[slot] += len(part)
+            self._bounds[1:].fill_(len(part))
+            if (length := self.pass_length(len(part))) in self.padded_lengths:
+                self._padded[: len(part)] = part
+                part = self._padded[:length]
+            yield part
+
+    def _prompt_step(self, length: int) -> Step:
+        return self.cache.advance(self._slot, length, False, self._bounds if length in self.padded_lengths else None)
+
+    def _last_logits(self, tokens: Tensor) -> Tensor:
+        """The last row is normalised apart from the others, so that its bits are the same with or without a head."""
+        network, step = self.network, self._prompt_step(len(tokens))
+        stream = network.forward(tokens[None], self.cache, step)
+        last = stream.rows(self._bounds[1:] - 1)
+        if network.head:
+            network.head.follow(tokens[None], network.outputs(stream), self.cache, step)
+        return network.logits(network.outputs(last))

@@ -1,45 +1,114 @@
-"""Compiles a model's kernels at load, so that no request waits for the compiler."""
+"""Compiles a model's kernels and captures its graphs at load, so that no request waits for either."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import replace
+from functools import partial
 
 import torch
 from tqdm import tqdm
 
-from tritonkern.matmul.tiles import TOKEN_BUCKETS
-from tritonkern.model.plan import MICRO_BATCHES, Plan
+from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose
+from tritonkern.model.cache import Room
+from tritonkern.model.network import Network, layer_kinds, weights_of
+from tritonkern.model.plan import MICRO_BATCHES, PADDED_LENGTHS, Plan, switched_on
+from tritonkern.model.rounds import Drafter, Report, Rounds
 from tritonkern.model.runner import Runner
+from tritonkern.mtp.sampling import Sampling
 from tritonkern.runtime.card import Card, describe
 from tritonkern.runtime.compiling import distinct, precompile
 from tritonkern.runtime.launch import Launch, recording
 
+# Graphs differ by whether a sample is filtered. The settings themselves stay on the device.
+SAMPLINGS = (Sampling(1.0, top_k=1), Sampling())
+
+
+def why_no_warm_up(plan: Plan) -> str | None:
+    if plan.device.type != "cuda":
+        return "the CPU needs none"
+    return "TRITONKERN_NO_WARMUP is set" if switched_on("TRITONKERN_NO_WARMUP") else None
+
+
+def _read(rounds: Rounds, length: int) -> None:
+    rounds.runner.clear()
+    logits = rounds.runner.prefill(rounds.positions.new_zeros(length))
+    rounds.start(0, logits, 0, rounds.positions[0])
+
+
+def _decode(rounds: Rounds, length: int) -> None:
+    rounds.runner.clear()
+    rounds.runner.decode(rounds.positions.new_zeros((1, length)))
+
+
+def _round(rounds: Rounds, batch: int, drafts: int) -> None:
+    """No slot has a reply, so nothing is kept."""
+    rounds.run(batch, drafts, Drafter())
+
+
+def _round_shapes(rounds: Rounds) -> list[tuple[int, int]]:
+    batches = sorted({rounds.batch_of(slots + 1) for slots in range(rounds.runner.plan.slots)})
+    return [(batch, drafts) for batch in batches for drafts in rounds.pacer.lengths(batch)]
+
+
+def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
+    """Calls that between them use every graph. The longest comes first, so that the others fit in its memory."""
+    longest = min(rounds.runner.micro_batch, rounds.runner.cache.capacity)
+    for length in sorted({min(length, longest) for length in PADDED_LENGTHS}, reverse=True):
+        yield partial(_read, rounds, length)
+    yield partial(_decode, rounds, 1)
+    for sampling in SAMPLINGS:
+        yield partial(rounds.begin, sampling, ())
+        yield partial(_read, rounds, 1)
+        yield from (partial(_round, rounds, *shape) for shape in _round_shapes(rounds))
+
+
+def _long_lengths(network: Network, card: Card) -> set[int]:
+    """Whether a matmul splits K depends on how its tiles fill the card, so each weight adds a length of each sort."""
+    shapes = {weight.shape for weight in weights_of([network.layers, network.head, network.output])}
+    lengths = {}
+    for rows, columns in (shape for shape in shapes if len(shape) == 2):
+        for length in range(MICRO_BATCHES[0], PADDED_LENGTHS[-1], -64):
+            tile, split = choose(card, Product(length, 1, 0, rows, columns, "f16"), None)
+            lengths[rows, columns, tile, any(split)] = length
+    return {*lengths.values(), *TOKEN_BUCKETS, *MICRO_BATCHES}
+
 
 def model_launches(plan: Plan, card: Card) -> list[Launch]:
     """One launch of each compiled variant that the model can need on `card`, found by passes on the meta device."""
-    network, largest = plan.outline, plan.micro_batch(plan.first_capacity)
-    lengths = sorted({min(length, largest) for length in (1, *TOKEN_BUCKETS, *MICRO_BATCHES)})
-    slots = torch.empty(1, dtype=torch.int64, device="meta")
+    network = copy(plan.outline)
+    network.layers = [*layer_kinds(network.layers), network.layers[-1]]
+    capacities = [plan.first_capacity]
     # On AMD a tensor past 2 GiB has its own variant, so the largest cache is tried too.
-    first, full = (network.new_cache(plan.slots, capacity) for capacity in (plan.first_capacity, plan.context))
-    passes = [(first, length, False) for length in lengths] + [(first, 1, True)]
-    if max(full.sizes(), default=0) >= 2**31:
-        passes += [(full, length, decoding) for _, length, decoding in passes]
+    if card.backend == "hip" and max(network.new_cache(Room(plan.slots, plan.context)).sizes(), default=0) >= 2**31:
+        capacities.append(plan.context)
     with recording(card) as launches:
-        for cache, length, decoding in passes:
-            network.logits(network.forward(slots.new_empty((1, length)), slots, cache, decoding))
+        for capacity in capacities:
+            rounds = Rounds(Runner(network, replace(plan, first_capacity=capacity)))
+            for action in _graph_passes(rounds):
+                action()
+            longest = min(rounds.runner.micro_batch, capacity)
+            for length in {min(length, longest) for length in (*PADDED_LENGTHS, *_long_lengths(network, card))}:
+                if length > PADDED_LENGTHS[-1]:
+                    _read(rounds, length)
+                list(rounds.runner.all_logits(rounds.positions.new_zeros(length)))
+            _decode(rounds, min(16, capacity))
     return distinct(launches, card)
 
 
-def warm_up(runner: Runner, progress: bool) -> None:
-    """Compile on every core, load the code onto the GPU, and capture the decode step."""
-    device = runner.plan.device
-    card = describe(device)
-    launches = model_launches(runner.plan, card)
-    compiled = precompile(launches, card)
-    bar = tqdm(compiled, "Compiling kernels", len(launches), leave=False, disable=None if progress else True)
+def warm_up(rounds: Rounds, progress: bool) -> None:
+    """Compile on every core, load the code onto the GPU, capture the graphs, and time each kind of round."""
+    device, card = rounds.runner.plan.device, describe(rounds.runner.plan.device)
+    bar = partial(tqdm, leave=False, disable=None if progress else True)
+    launches = model_launches(rounds.runner.plan, card)
     with torch.cuda.device(device):
-        for launch in bar:
+        for launch in bar(precompile(launches, card), "Compiling kernels", len(launches)):
             # Indexing a compiled kernel by a grid builds its launcher and loads it.
             launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)[1, 1, 1]
-    token = torch.zeros(1, dtype=torch.int64, device=device)
-    runner.prefill(token)
-    runner.clear()
-    runner.decode(token[None])
-    runner.clear()
+    for action in bar(list(_graph_passes(rounds)), "Capturing graphs"):
+        # A graph's first replay also uploads it.
+        action()
+        action()
+    for batch, drafts in _round_shapes(rounds):
+        report = Report(device, batch, drafts)
+        rounds.pacer.note_time(batch, drafts, report.send(rounds.run(batch, drafts, Drafter())).read()[1])
+    rounds.runner.clear()

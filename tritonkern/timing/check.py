@@ -8,13 +8,16 @@ from torch import Tensor
 
 from tritonkern.matmul import Experts
 from tritonkern.model.blocks.attention import Attention
+from tritonkern.model.blocks.conv import Conv
+from tritonkern.model.blocks.delta import Delta
 from tritonkern.model.blocks.feed_forward import FeedForward, Mixture
 from tritonkern.model.blocks.mamba import Mamba
-from tritonkern.model.cache import Cache
-from tritonkern.model.network import Block, Layer, Network, Stream
-from tritonkern.model.reader import Projection
+from tritonkern.model.cache import Cache, Room
+from tritonkern.model.network import Block, Layer, Network, Stream, layer_kinds
+from tritonkern.model.plan import PADDED_LENGTHS
+from tritonkern.model.reader import Projection, passed_dtype
 from tritonkern.quant import QuantWeight
-from tritonkern.ref import activations, attention, conv, matmul, norms, router, ssd
+from tritonkern.ref import activations, attention, conv, delta, matmul, norms, router, ssd
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.runtime.launch import ceil_div
 
@@ -48,28 +51,40 @@ def _project(projection: Projection, x: Tensor) -> list[Tensor]:
     outputs: list[Tensor] = []
     for weight, bias, sizes in projection.pieces:
         outputs += (matmul.matmul(x, _blocks(weight)) + (0 if bias is None else bias)).split_with_sizes(sizes, -1)
-    return outputs
+    return [outputs[place] for place in projection.order]
+
+
+def _convolve(block: Conv, x: Tensor) -> tuple[Tensor, ...]:
+    return conv.causal_conv1d(x, block.weight, block.bias, "silu")[0].split_with_sizes(block.sizes, 2)
+
+
+def _delta(block: Delta, x: Tensor) -> Tensor:
+    inputs, gate, beta, alpha = _project(block.inward, x)
+    q, k, v = (part.unflatten(2, (-1, block.key_dim)) for part in _convolve(block.conv, inputs))
+    y, _ = delta.delta_scan(q, k, v, alpha, beta, **block.scan_options())
+    return _project(block.outward, norms.gated_group_norm(y.flatten(2), gate, block.norm, block.eps, False))[0]
 
 
 def _mamba(block: Mamba, x: Tensor) -> Tensor:
     gate, inputs, dt = _project(block.inward, x)
-    convolved, _ = conv.causal_conv1d(inputs, block.conv_weight, block.conv_bias, "silu")
-    y, _ = ssd.ssd_scan(*block.scan_arguments(convolved, dt))
+    y, _ = ssd.ssd_scan(*block.scan_arguments(_convolve(block.conv, inputs), dt))
     return _project(block.outward, norms.gated_group_norm(y.flatten(2), gate, block.norm, block.eps))[0]
 
 
 def _attention(block: Attention, x: Tensor) -> Tensor:
-    q, k, v = (part.unflatten(2, (-1, block.head_dim)) for part in _project(block.inward, x))
+    q, *gate, k, v = (part.unflatten(2, (-1, block.head_dim)) for part in _project(block.inward, x))
     slots = torch.arange(len(x), device=x.device)
     starts = torch.zeros_like(slots)
+    if block.norm:
+        q, k = (norms.rms_norm(part, gain, block.norm.eps) for part, gain in zip((q, k), block.norm.gains, strict=True))
     if block.rope:
         q, k = (attention.rope(part, starts, *block.rope) for part in (q, k))
     mixed = attention.attention(q, k.transpose(1, 2), v.transpose(1, 2), slots, starts, block.scale)
-    return _project(block.outward, mixed.flatten(2))[0]
+    return _project(block.outward, (mixed * gate[0].sigmoid() if gate else mixed).flatten(2))[0]
 
 
-def _finish(block: FeedForward, up: Tensor, gate: Tensor | None = None) -> Tensor:
-    return _project(block.outward, activations.ffn_activation(up, gate, block.activation))[0]
+def _finish(block: FeedForward, up: Tensor, gate: Tensor | None = None, row_gate: Tensor | None = None) -> Tensor:
+    return _project(block.outward, activations.ffn_activation(up, gate, block.activation, row_gate))[0]
 
 
 def _experts(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -81,7 +96,8 @@ def _experts(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tenso
 
     total = torch.zeros_like(x)
     for first in range(0, experts.up.shape[0], EXPERTS_AT_ONCE):
-        up, down, gate = few(experts.up, first), few(experts.down, first), experts.gate and few(experts.gate, first)
+        up, down = few(experts.up, first), few(experts.down, first)
+        gate = few(experts.gate, first) if experts.gate else None
         total += matmul.moe_block(x, up, down, gate, experts.activation, ids - first, weights)
     return total
 
@@ -89,7 +105,8 @@ def _experts(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tenso
 def _mixture(block: Mixture, x: Tensor, ids: Tensor, tolerance: float) -> Tensor:
     """Rounding may swap experts that nearly tie, so the kernels' choice is checked, and then used on this side too."""
     _, scoring, bias, renormalise, scale = block.routing
-    scores = router.expert_scores(matmul.matmul(x, _blocks(block.router)), scoring)
+    logits, *gate = _project(block.router, x)
+    scores = router.expert_scores(logits, scoring)
     ranked, chosen = scores + (0 if bias is None else bias), ids.long().clamp(0, scores.shape[1] - 1)
     passed_over = ranked.scatter(1, chosen, -torch.inf).amax(1) - ranked.gather(1, chosen).amin(1)
     repeated = (ids.sort().values.diff() == 0).any()
@@ -100,7 +117,7 @@ def _mixture(block: Mixture, x: Tensor, ids: Tensor, tolerance: float) -> Tensor
     y = _experts(block.experts, parts.pop(0) if block.latent_up else x, ids, weights)
     if block.latent_up:
         y = _project(block.latent_up, y)[0]
-    return y + _finish(block.shared, *parts) if block.shared else y
+    return y + _finish(block.shared, *parts, *gate) if block.shared else y
 
 
 class _Run(NamedTuple):
@@ -117,17 +134,19 @@ def _run(network: Network, layer: Layer, micro_batch: int) -> _Run:
     length, shape = min(micro_batch, CHECKED_TOKENS), (micro_batch, network.width)
     generator = torch.Generator(device).manual_seed(micro_batch)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
+    bounds = slots.new_tensor([0, micro_batch]) if micro_batch in PADDED_LENGTHS else None
     inputs, outputs, ids = [], [], []
     for _ in range(ceil_div(CHECKED_TOKENS, length)):
         residual = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
-        branch = torch.randn(shape, generator=generator, dtype=network.dtype, device=device)
+        branch = torch.randn(shape, generator=generator, dtype=passed_dtype(residual, network.dtype), device=device)
         inputs.append(residual[:length].double() + network.branch_scale * branch[:length].double())
         rows = network.normalise(Stream(residual, (branch,)), layer.norm)
-        cache = Cache([block], 1, micro_batch, device)
-        branches = block(rows, cache.states[0], cache.advance(slots, micro_batch, decoding=False))
+        cache = Cache([block], Room(1, micro_batch), device)
+        step = cache.advance(slots, micro_batch, False, bounds)
+        branches = block(rows, cache.states[0], step)
         outputs.append(torch.stack([each[:length] for each in branches]).double().sum(0))
         if isinstance(block, Mixture):
-            ids.append(block.route(rows)[0][:length])
+            ids.append(block.route(rows, step)[0][:length])
     return _Run(norms.rms_norm(torch.stack(inputs), layer.norm, network.eps), torch.cat(outputs), ids)
 
 
@@ -135,6 +154,8 @@ def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tens
     match block:
         case Mamba():
             return [_mamba(block, run.inputs) for run in runs]
+        case Delta():
+            return [_delta(block, run.inputs) for run in runs]
         case Attention():
             return [_attention(block, run.inputs) for run in runs]
         case FeedForward():
@@ -158,30 +179,10 @@ def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int]) -
         yield Checked(layer.index_in_file, type(layer.block).__name__, size, len(run.outputs), error, worst, tolerance)
 
 
-def _weights(part: object) -> Iterator[QuantWeight]:
-    if isinstance(part, QuantWeight):
-        yield part
-    elif isinstance(part, list | tuple):
-        for item in part:
-            yield from _weights(item)
-    elif isinstance(part, Mamba | Attention | FeedForward | Mixture):
-        yield from _weights(list(vars(part).values()))
-    elif isinstance(part, Experts):
-        yield from _weights([part.up, part.down, part.gate])
-
-
-def _kind(block: Block) -> tuple[object, ...]:
-    """Blocks of one class run different kernels when their quant types differ."""
-    return type(block), *(w.ggml_type for w in _weights(block))
-
-
 def check_blocks(network: Network, micro_batches: Sequence[int]) -> list[Checked]:
     """Check the first block of each kind at each size of micro-batch. Raises CheckError at the first that fails."""
-    firsts: dict[tuple[object, ...], Layer] = {}
-    for layer in network.layers:
-        firsts.setdefault(_kind(layer.block), layer)
     results: list[Checked] = []
-    for layer in firsts.values():
+    for layer in layer_kinds(network.layers):
         try:
             results += _check_layer(network, layer, micro_batches)
         except CheckError as error:

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from tritonkern.model.file import ModelFile
-from tritonkern.model.loading import Model
+from tritonkern.model.model import Model
 from tritonkern.model.plan import make_plan
 from tritonkern.model.runner import Runner
 from tritonkern.runtime.card import describe
@@ -95,7 +95,9 @@ def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> d
     size = runner.micro_batch
     if workload.micro_batch and size < min(workload.micro_batch, max(workload.lengths)):
         raise TooLargeError(f"a micro-batch of {workload.micro_batch:,} tokens is too large; {size:,} is the most here")
-    passes = {part for length in workload.lengths for part in (min(length, size), length % size) if part}
+    passes = {
+        runner.pass_length(part) for length in workload.lengths for part in (min(length, size), length % size) if part
+    }
     # The references have no tiles, so one size stands for all.
     checks = check_blocks(runner.network, sorted(passes) if runs_kernels(model.device) else [CHECKED_TOKENS])
     blocks, worst = len({(check.block, check.kind) for check in checks}), max(check.error for check in checks)

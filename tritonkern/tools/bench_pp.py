@@ -5,13 +5,12 @@ import json
 import os
 from typing import Any
 
-from tabulate import tabulate
-
 from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
 from tritonkern.runtime.discovery import choose_device
 from tritonkern.timing.pp import Workload, default_model, measure
 from tritonkern.tools.options import add_device, positive, say
+from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
 
 STREAM_K = {"on": "1", "off": "0"}
 STREAM_K_VARIABLE = "TRITONKERN_STREAM_K"
@@ -42,45 +41,27 @@ def run(options: argparse.Namespace) -> None:
     device = choose_device(options.device)
     lengths = [length for group in options.len or [[16384]] for length in group]
     on_gpu = device.type == "cuda"
-    if not on_gpu:
-        say(
-            f"{'Running' if options.device else 'No GPU found: running'} on the CPU, so this is not the kernels' speed."
-        )
+    note_cpu(device, options.device)
     file, note = (open_model(options.model), None) if options.model else default_model(device, max(lengths))
     if note:
         say(f"No --model given: using {note}.")
-    model = load(file, device, context=max(lengths))
+    model = load(file, device, mtp=False, context=max(lengths))
     repetitions = options.repetitions or (5 if on_gpu else 2)
     report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
     report["stream_k"] = {value: name for name, value in STREAM_K.items()}.get(os.getenv(STREAM_K_VARIABLE, ""), "auto")
-    report["model"] = {
-        "name": file.name,
-        "architecture": file.architecture,
-        "layers": len({layer.index_in_file for layer in model.runner.network.layers}),
-        "bytes": model.runner.plan.file_bytes,
-        "synthetic": note,
-    }
+    report["model"] = describe_model(file, model, note)
     print(json.dumps(report, indent=2) if options.json else _tables(report))
 
 
 def _tables(report: dict[str, Any]) -> str:
-    model, device = report["model"], report["device"]
-    name = f"{model['name']}, {model['layers']} layers{', random weights' if model['synthetic'] else ''}"
-    size = f"{model['bytes'] / 2**30:.2f} GiB" if model["bytes"] >= 2**30 else f"{model['bytes'] / 2**20:.1f} MiB"
     rows, profiles = [], []
     for result in report["results"]:
-        test, speed = f"pp{result['length']}", result["tokens_per_second"]
-        spread = "(1 run)" if speed["deviation"] is None else f"± {speed['deviation']:.2f}"
-        rate = f"{speed['mean']:.2f} {spread}"
-        rows.append((name, size, device["name"], device["backend"], result["micro_batch"], test, rate))
+        test = f"pp{result['length']}"
+        rows.append((*model_cells(report), result["micro_batch"], test, rate_cell(result["tokens_per_second"])))
         if "profile" in result:
             shares = [
                 (share["name"][:70], share["calls"], f"{1e3 * share['seconds']:.3f}", f"{share['share']:.1%}")
                 for share in result["profile"]
             ]
-            profiles.append(_table(shares, f"kernel, {test}", "calls", "ms", "share"))
-    return "\n\n".join([_table(rows, "model", "size", "device", "backend", "ub", "test", "t/s"), *profiles])
-
-
-def _table(rows: list[Any], *headers: str) -> str:
-    return tabulate(rows, headers, "github", disable_numparse=True)
+            profiles.append(table(shares, f"kernel, {test}", "calls", "ms", "share"))
+    return "\n\n".join([table(rows, "model", "size", "device", "backend", "ub", "test", "t/s"), *profiles])

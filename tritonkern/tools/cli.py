@@ -10,7 +10,7 @@ import torch
 
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.timing.check import CheckError
-from tritonkern.tools import bench_pp, generate, inspect
+from tritonkern.tools import bench_pp, bench_tg, chat, generate, inspect, plan
 
 
 def _add_command(commands: Any, name: str, module: ModuleType) -> None:
@@ -24,8 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tritonkern", description="Run GGUF models on Triton kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_command(commands, "generate", generate)
+    _add_command(commands, "chat", chat)
+    _add_command(commands, "plan", plan)
     benchmarks = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
     _add_command(benchmarks, "pp", bench_pp)
+    _add_command(benchmarks, "tg", bench_tg)
     _add_command(commands, "inspect", inspect)
     options = parser.parse_args(arguments)
     try:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from tritonkern.model.architectures import nemotron_h
+from tritonkern.model.blocks.attention import Attention
 from tritonkern.model.blocks.feed_forward import Mixture
-from tritonkern.model.network import Network
+from tritonkern.model.network import Layer, Network, layer
 from tritonkern.model.reader import Reader
 
 
@@ -16,3 +17,7 @@ def _experts(block: Reader) -> Mixture:
 
 def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
     return nemotron_h.build(reader, blocks, _experts)
+
+
+def head_layers(block: Reader) -> list[Layer]:
+    return [layer(block, "attn_norm", Attention(block, None)), layer(block, "post_attention_norm", _experts(block))]

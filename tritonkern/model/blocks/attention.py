@@ -1,12 +1,15 @@
 """The attention block, and reading a file's rope."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from tritonkern.layers.activations import ffn_activation
 from tritonkern.layers.attention import attention, check_head_dim
-from tritonkern.layers.rope import Rope, rope_and_store
+from tritonkern.layers.rope import HeadNorm, Rope, rope_and_store
 from tritonkern.matmul.rows import Rows
-from tritonkern.model.cache import KeyValues, Step
+from tritonkern.model.cache import KeyValues, Room, Step
 from tritonkern.model.reader import Reader
 from tritonkern.model.settings import Settings
 
@@ -38,7 +41,9 @@ def read_rope(reader: Reader, interleaved: bool) -> Rope:
 
 
 class Attention:
-    def __init__(self, reader: Reader, rope: Rope | None) -> None:
+    """`normalised` gives queries and keys an RMS norm. If `gated`, each head's query is followed by its output gate."""
+
+    def __init__(self, reader: Reader, rope: Rope | None, normalised: bool = False, gated: bool = False) -> None:
         settings = reader.settings
         settings.require("attention.causal", True)
         self.heads, self.head_dim = settings.count("attention.head_count"), head_size(settings)
@@ -48,18 +53,37 @@ class Attention:
         self.scale, self.rope = settings.number("attention.scale", self.head_dim**-0.5), rope
         self.device, self.dtype = reader.device, reader.dtype
         inner, cached = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        self.inward = reader.projection(
-            settings.width, {"attn_q": inner, "attn_k": cached, "attn_v": cached}, fused="attn_qkv"
-        )
+        queries = [inner] * (1 + gated)
+        sizes = {"attn_q": queries, "attn_k": [cached], "attn_v": [cached]}
+        if reader.has("attn_qkv.weight"):
+            sizes = {"attn_qkv": [*queries, cached, cached]}
+        self.inward = reader.stacked(settings.width, sizes, self._gates_apart if gated else lambda rows: rows)
         self.outward = reader.projection(inner, {"attn_output": settings.width})
-        self.scratch = 4 * inner + 2 * cached
+        self.norm = None
+        if normalised:
+            gains = [reader.floats(f"attn_{name}_norm.weight", self.head_dim) for name in "qk"]
+            self.norm = HeadNorm(torch.stack(gains), settings.eps)
+        self.scratch = (4 + gated) * inner + 2 * cached
 
-    def new_state(self, slots: int, capacity: int) -> KeyValues:
-        keys = torch.empty((slots, self.kv_heads, capacity, self.head_dim), dtype=self.dtype, device=self.device)
+    def _gates_apart(self, rows: Tensor) -> Tensor:
+        """All the queries' rows, then all the gates', then whatever follows them."""
+        paired = 2 * self.heads * self.head_dim
+        return torch.cat([rows[:paired].unflatten(0, (self.heads, 2, -1)).transpose(0, 1).flatten(0, 2), rows[paired:]])
+
+    def new_state(self, room: Room) -> KeyValues:
+        shape = room.slots, self.kv_heads, room.capacity, self.head_dim
+        keys = torch.empty(shape, dtype=self.dtype, device=self.device)
         return KeyValues(keys, torch.empty_like(keys))
 
+    def store(self, x: Rows, state: Any, step: Step) -> tuple[Tensor, ...]:
+        """Cache the keys and values. Returns the queries, and their gate if there is one."""
+        q, *gate, k, v = self.inward(x)
+        q, k, v = (step.by_sequence(part, -1, self.head_dim) for part in (q, k, v))
+        return rope_and_store(q, k, v, state.keys, state.values, step.slots, step.starts, self.rope, self.norm), *gate
+
     def __call__(self, x: Rows, state: KeyValues, step: Step) -> tuple[Tensor, ...]:
-        q, k, v = (step.by_sequence(part, -1, self.head_dim) for part in self.inward(x))
-        cache = state.keys, state.values, step.slots, step.starts
-        q = rope_and_store(q, k, v, *cache, self.rope)
-        return self.outward(attention(q, *cache, self.scale, step.decoding).view(-1, self.heads * self.head_dim))
+        q, *gate = self.store(x, state, step)
+        lengths = None if step.bounds is None else step.bounds[1:]
+        mixed = attention(q, state.keys, state.values, step.slots, step.starts, self.scale, step.decoding, lengths)
+        mixed = mixed.view(-1, self.heads * self.head_dim)
+        return self.outward(ffn_activation(mixed, gate[0], "sigmoid") if gate else mixed)

@@ -1,17 +1,17 @@
 """The Mamba-2 block: a projection, a conv, the scan, a gated norm and a projection back."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tritonkern.layers.conv import MAX_WIDTH, causal_conv1d, causal_conv1d_step
 from tritonkern.layers.norms import gated_group_norm
 from tritonkern.matmul.rows import Rows
-from tritonkern.model.cache import Recurrent, Step
+from tritonkern.model.blocks.conv import Conv
+from tritonkern.model.cache import Pool, Recurrent, Room, Step
 from tritonkern.model.reader import Reader
 from tritonkern.ssd import ssd_scan, ssd_step
-from tritonkern.ssd.ops import MAX_KEYS
+from tritonkern.ssd.ops import MAX_KEYS, ssd_record
 
 
 class Mamba:
@@ -22,32 +22,26 @@ class Mamba:
         if inner % self.heads or self.heads % self.groups:
             raise settings.wrong("ssm.time_step_rank", f"a divisor of {inner} and a multiple of {self.groups}")
         self.head_dim, self.eps = inner // self.heads, settings.number("ssm.norm_epsilon", settings.eps)
-        self.conv_sizes = [inner, self.groups * self.state_dim, self.groups * self.state_dim]
-        channels = sum(self.conv_sizes)
+        self.conv = Conv(reader, [inner, self.groups * self.state_dim, self.groups * self.state_dim])
+        channels = len(self.conv.weight)
         self.inward = reader.stacked(settings.width, {"ssm_in": [inner, channels, self.heads]})
-        taps = settings.count("ssm.conv_kernel", least=2, most=MAX_WIDTH)
-        self.conv_weight = reader.floats("ssm_conv1d.weight", channels, taps)
-        self.conv_bias = reader.optional_floats("ssm_conv1d.bias", channels)
         self.dt_bias, self.A, self.D = (reader.floats(name, self.heads) for name in ("ssm_dt.bias", "ssm_a", "ssm_d"))
         self.norm = reader.floats("ssm_norm.weight", self.groups, inner // self.groups)
         self.outward = reader.projection(inner, {"ssm_out": settings.width})
         self.scratch = 3 * inner + 2 * channels + self.heads
 
-    def new_state(self, slots: int, capacity: int) -> Recurrent:
-        channels, width = self.conv_weight.shape
-        shapes = (slots, width - 1, channels), (slots, self.heads, self.head_dim, self.state_dim)
-        return Recurrent(*(torch.zeros(shape, dtype=torch.float32, device=self.A.device) for shape in shapes))
+    def new_state(self, room: Room) -> Recurrent:
+        states = self.A.new_zeros((room.slots, self.heads, self.head_dim, self.state_dim))
+        return Recurrent(self.conv.new_pool(room), Pool(states, ssd_record(states, room.drafts + 1)))
 
     def __call__(self, x: Rows, state: Recurrent, step: Step) -> tuple[Tensor, ...]:
         gate, inputs, dt = self.inward(x)
-        conv = step.by_sequence(inputs, -1), self.conv_weight, self.conv_bias, "silu"
-        inputs = step.recur(causal_conv1d, causal_conv1d_step, state.window, *conv)
-        scan = self.scan_arguments(inputs, step.by_sequence(dt, -1))
+        scan = self.scan_arguments(self.conv(inputs, state.window, step), step.by_sequence(dt, -1))
         y = step.recur(ssd_scan, ssd_step, state.scan, *scan)
         return self.outward(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps))
 
-    def scan_arguments(self, convolved: Tensor, dt: Tensor) -> tuple[Any, ...]:
+    def scan_arguments(self, convolved: Sequence[Tensor], dt: Tensor) -> tuple[Any, ...]:
         """x, dt, A, B, C, D, z, dt_bias and dt_softplus. The gate is left to the norm, which applies it in float32."""
-        x, B, C = convolved.split_with_sizes(self.conv_sizes, 2)
+        x, B, C = convolved
         B, C = (part.unflatten(2, (self.groups, -1)) for part in (B, C))
         return x.unflatten(2, (self.heads, -1)), dt, self.A, B, C, self.D, None, self.dt_bias, True

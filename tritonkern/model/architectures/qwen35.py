@@ -1,0 +1,27 @@
+"""Qwen3.5 and later, dense or with experts: the gated delta rule or gated attention, then SwiGLU."""
+
+from collections.abc import Iterable
+
+from tritonkern.model.blocks.attention import Attention, read_rope
+from tritonkern.model.blocks.delta import Delta
+from tritonkern.model.blocks.feed_forward import swiglu
+from tritonkern.model.network import Layer, Network, layer
+from tritonkern.model.reader import Reader
+
+
+def _layers(block: Reader, recurrent: bool) -> list[Layer]:
+    # For text, the sections of this family's rope all get the same position, which leaves plain rope.
+    mixer = Delta(block) if recurrent else Attention(block, read_rope(block, False), normalised=True, gated=True)
+    return [layer(block, "attn_norm", mixer), layer(block, "post_attention_norm", swiglu(block, gated=True))]
+
+
+def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
+    interval = reader.settings.count("full_attention_interval", 4)
+    layers = []
+    for number, block in enumerate(blocks, 1):
+        layers += _layers(block, block.settings.flag("attention.recurrent_layers", number % interval != 0))
+    return Network(reader, layers)
+
+
+def head_layers(block: Reader) -> list[Layer]:
+    return _layers(block, recurrent=False)

@@ -1,0 +1,45 @@
+"""The parts that the model benchmarks' reports share."""
+
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from tritonkern.model.file import ModelFile
+from tritonkern.model.model import Model
+from tritonkern.tools.options import say
+
+
+def note_cpu(device: torch.device, asked_for: str | None) -> None:
+    if device.type == "cpu":
+        say(f"{'Running' if asked_for else 'No GPU found: running'} on the CPU, so this is not the kernels' speed.")
+
+
+def describe_model(file: ModelFile, model: Model, synthetic: str | None) -> dict[str, Any]:
+    return {
+        "name": file.name,
+        "architecture": file.architecture,
+        "layers": len({layer.index_in_file for layer in model.runner.network.layers}),
+        "bytes": model.runner.plan.file_bytes,
+        "synthetic": synthetic,
+    }
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
+
+
+def model_cells(report: dict[str, Any]) -> tuple[str, ...]:
+    """The model, its size, the device and the backend."""
+    model, device = report["model"], report["device"]
+    name = f"{model['name']}, {model['layers']} layers{', random weights' if model['synthetic'] else ''}"
+    return name, size_text(model["bytes"]), device["name"], device["backend"]
+
+
+def rate_cell(speed: dict[str, Any]) -> str:
+    spread = "(1 run)" if speed["deviation"] is None else f"± {speed['deviation']:.2f}"
+    return f"{speed['mean']:.2f} {spread}"
+
+
+def table(rows: list[Any], *headers: str) -> str:
+    return tabulate(rows, headers, "github", disable_numparse=True)
