@@ -1,0 +1,81 @@
+"""What runtimes built on torch share, and tritonkern itself."""
+
+import gc
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+import tritonkern as tk
+from bench.protocol.engine import Engine
+from bench.protocol.jobs import Reply
+from tritonkern.timing.clocks import seconds, wait_for
+
+
+class TorchEngine(Engine):
+    model: Any = None
+
+    @abstractmethod
+    def next_logits(self, tokens: Tensor, fresh: bool) -> Tensor:
+        """The logits after `tokens` [T]."""
+
+    def describe(self) -> dict[str, Any]:
+        versions = {"torch": str(torch.__version__), "triton": triton.__version__}
+        return {
+            "cards": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+            "versions": versions | {"hip": torch.version.hip, "cuda": torch.version.cuda},
+            "threads": torch.get_num_threads(),
+        }
+
+    def unload(self) -> None:
+        self.model = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def feed(self, tokens: list[int], fresh: bool) -> tuple[int, float]:
+        ids = torch.tensor(tokens)
+        best: list[Any] = []
+
+        def step() -> None:
+            logit, token = self.next_logits(ids.to(self.model.device), fresh).flatten().max(0)
+            best.extend((logit, int(token)))
+
+        took = seconds(step, self.model.device)
+        if not best[0].isfinite():  # a NaN anywhere is the maximum
+            raise ValueError("the logits are not finite")
+        return best[1], took
+
+    def released_bytes(self) -> int:
+        gpus = range(torch.cuda.device_count())
+        return sum(torch.cuda.max_memory_reserved(gpu) - torch.cuda.memory_reserved(gpu) for gpu in gpus)
+
+
+class Tritonkern(TorchEngine):
+    def load(self) -> None:
+        self.model = tk.load(self.path, context=self.context, progress=False, **self.settings.load)
+        if (size := self.settings.micro_batch) != "auto":
+            self.model.runner.largest_micro_batch = size
+            if (most := self.model.runner.micro_batch) < min(size, self.context):
+                raise ValueError(f"a micro-batch of {size:,} tokens is too large; {most:,} is the most here")
+        wait_for(self.model.device)
+
+    def next_logits(self, tokens: Tensor, fresh: bool) -> Tensor:
+        if not fresh:
+            return self.model.runner.decode(tokens[None])
+        self.model.runner.clear()
+        return self.model.runner.prefill(tokens)
+
+    def stock(self, prompt: list[int], count: int, stop_tokens: Sequence[int]) -> Reply:
+        wait_for(self.model.device)  # a request that met a stop token leaves a step running
+        result = self.model.generate(prompt, count, stop_tokens=stop_tokens)
+        return Reply(
+            tokens=result.tokens,
+            finish_reason=result.finish_reason,
+            first_token_seconds=result.time_to_first_token,
+            tokens_per_second=result.tokens_per_second,
+            step_seconds=[],
+        )

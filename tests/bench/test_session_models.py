@@ -1,0 +1,84 @@
+"""The runtimes that are built on torch, on tiny models."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import tritonkern as tk
+from bench.protocol import ROOT
+from bench.protocol.jobs import Report
+from bench.protocol.spec import Ours, Transformers, read_spec
+from bench.protocol.torch_engines import Tritonkern
+from bench.protocol.workload import freeze, read_manifest, sha256
+from tests.bench.sessions import SAMPLES, Bench
+from tritonkern.timing.synthetic import synthetic_model, write_gguf
+
+pytestmark = pytest.mark.usefixtures("references")
+PROMPT = [5, 6, 7, 8, 9]
+
+
+def test_the_smoke_spec(tmp_path):
+    bench = Bench(tmp_path)
+    bench.spec = ROOT / "bench/specs/smoke.toml"
+    assert bench.run() == 0, bench.stderr
+    assert {cell["mode"] for cell in bench.session["cells"]} == {"prefill", "generate", "fixed"}
+    (pair,) = bench.session["pairs"]
+    assert pair["identical"] and pair["common_prefix"] == 8
+
+
+def test_freezing_the_smoke_spec_again_changes_nothing(tmp_path):
+    spec = tmp_path / "smoke.toml"
+    shutil.copy(ROOT / "bench/specs/smoke.toml", spec)
+    assert sha256(freeze(spec)) == read_spec(ROOT / "bench/specs/smoke.toml").manifest_sha256
+
+
+def test_freezing_pins_tokens_and_files_and_changes_one_value_of_the_spec(tmp_path):
+    bench = Bench(tmp_path)
+    bench.edit(read_spec(bench.spec).manifest_sha256, "")
+    assert bench.run() == 1 and "--freeze" in bench.stderr
+    write_gguf(synthetic_model("llama-tiny", 1), tmp_path / "toy.gguf")
+    bench.spec.write_text(bench.spec.read_text().replace("one two three four five six", "Hi"), newline="\r\n")
+    before = bench.spec.read_bytes()
+    manifest = freeze(bench.spec)
+    pinned = read_spec(bench.spec).manifest_sha256
+    assert bench.spec.read_bytes().replace(pinned.encode(), b"") == before
+    toy = read_manifest(manifest, pinned).models["toy"]
+    assert toy.files == {"toy.gguf": sha256(tmp_path / "toy.gguf")}
+    assert (toy.cases["count"].tokens, toy.cases["count"].stop_tokens) == (list(b"Hi"), [999])
+
+
+@pytest.fixture(params=["tritonkern", "transformers"])
+def engine(request, tmp_path, device):
+    job, common = Report.read(SAMPLES / "report.json", json.loads).job, {"adapter": "stock", "environment": {}}
+    job.files = {str(tmp_path / "tiny.gguf"): ""}
+    write_gguf(synthetic_model("llama-tiny", 2), tmp_path / "tiny.gguf")
+    if request.param == "tritonkern":
+        job.settings = Ours(kind="tritonkern", load={"device": str(device), "mtp": False}, micro_batch=3, **common)
+        engine = Tritonkern(job)
+    else:
+        pytest.importorskip("accelerate")
+        job.settings = Transformers(kind="transformers", device=str(device), dtype="float32", **common)
+        engine = pytest.importorskip("bench.peers.stock_transformers").StockTransformers(job)
+    engine.load()
+    yield engine
+    engine.unload()
+
+
+def test_both_loops_write_the_likeliest_tokens_and_stop_alike(engine, device):
+    tokens = engine.controlled(PROMPT, 5, []).tokens
+    assert engine.stock(PROMPT, 5, []).tokens == tokens
+    for reply in (engine.controlled(PROMPT, 5, tokens[2:3]), engine.stock(PROMPT, 5, tokens[2:3])):
+        assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[2])], "stop")
+
+    fixed = engine.controlled(PROMPT[:2], 4, [], PROMPT[2:]).tokens
+    logits = tk.load(engine.path, "cpu").logits(PROMPT)[1:]
+    slack = 1e-3 if device.type == "cpu" else 0.1  # 16-bit activations may swap tokens that nearly tie
+    assert (logits[range(4), fixed] >= logits.amax(1) - slack).all()
+
+
+def test_logits_that_are_not_finite_are_not_timed(engine, monkeypatch):
+    monkeypatch.setattr(engine, "next_logits", lambda *_: torch.tensor([1.0, torch.nan, 2.0]))
+    with pytest.raises(ValueError, match="not finite"):
+        engine.feed(PROMPT, fresh=True)
