@@ -41,7 +41,7 @@ def kernels_of_the_package():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.FunctionDef):
                 statements = node.body[ast.get_docstring(node) is not None :]
-                if statements and ast.unparse(statements[0]) == "await_inputs()":
+                if statements and ast.unparse(statements[0]).startswith("await_inputs("):
                     yield node.name
 
 

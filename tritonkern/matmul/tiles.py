@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tritonkern.matmul.stream_k import Split
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, ceil_pow2
+from tritonkern.runtime.tuning import Tuned, read_tuning, tuning_key
 
 DECODE_TOKENS = 64
 # Token counts that between them reach every variant.
@@ -146,7 +147,24 @@ def _prefill(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile,
     return tile, Split(programs=programs if saved_columns > 1400 else tiles)
 
 
+def key_of(product: Product, ggml_type: int, default: Tile) -> str:
+    shape, decoding = (product.experts, product.rows, product.columns), product.tokens <= DECODE_TOKENS
+    return tuning_key(ggml_type, shape, decoding, product.bucket.tokens, default.tokens)
+
+
+def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tuple[Tile, Split]:
+    tile = default._replace(**tuned.tile)
+    if product.experts or product.tokens <= DECODE_TOKENS:
+        tile = tile._replace(tokens=default.tokens)
+    return tile, Split(programs=card.units * tile.resident) if tuned.split == 1 else Split(parts=tuned.split)
+
+
 @lru_cache(maxsize=4096)
-def choose(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
+def choose(card: Card, product: Product, stream_k: bool | None, ggml_type: int | None = None) -> tuple[Tile, Split]:
     """A routed tile's `tokens` does not depend on the weight's rows or columns, so several weights can share routes."""
-    return (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k)
+    tile, split = (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k)
+    # A tuned tile was checked for one format, with its own split.
+    if ggml_type is not None and stream_k is None and product.path == "f16":
+        if (tuned := read_tuning(card).get(key_of(product, ggml_type, tile))) and tuned.tile:
+            return with_tuning(card, product, tile, tuned)
+    return tile, split

@@ -1,17 +1,16 @@
 """Compiles the kernels for an AMD card as the launchers would call them, and holds the code against its targets."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from tritonkern.matmul.kernel import multiply_tiles
-from tritonkern.proving.cases import REAL, Inputs
-from tritonkern.proving.layer_cases import layer_cases
+from tritonkern.proving.cases import REAL
 from tritonkern.proving.machine_code import RATES, SIMDS, Code, read_code
-from tritonkern.proving.matmul_cases import DECODE, PREFILL, matmul_cases
+from tritonkern.proving.matmul_cases import DECODE, PREFILL
+from tritonkern.proving.op_checks import all_cases
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.compiling import compile_launch, precompile, variant
@@ -47,8 +46,7 @@ class Sample(NamedTuple):
 
 def op_samples(card: Card, everything: bool) -> Iterator[Sample]:
     """The launches of every op, at the sizes of Nemotron-3-Super and Qwen3.5-27B."""
-    inputs = Inputs(torch.device("meta"))
-    for case in chain(matmul_cases(inputs, REAL, everything), layer_cases(inputs, REAL)):
+    for case in all_cases(torch.device("meta"), REAL, everything):
         for launch in case.launches(card):
             supports = case.role.endswith("matmul") and launch.kernel is not multiply_tiles
             yield Sample(case.label, "matmul-support" if supports else case.role, launch)

@@ -110,24 +110,28 @@ def _matrix_cycles(name: str, rates: Rates) -> int:
     return math.prod(map(int, shape.groups()[:3])) // rates.products[int(shape[4])] if shape else 0
 
 
+def _field(kernel: Any, name: str) -> int:
+    return int(re.findall(rf"{re.escape(name)}:\s+(\d+)", kernel.asm["amdgcn"])[0])
+
+
+def spilled_registers(kernel: Any) -> int:
+    return _field(kernel, ".vgpr_spill_count")
+
+
 def read_code(kernel: Any, arch: str) -> Code:
     """`kernel` is what Triton's compiler returned for `arch`."""
     assembly, rates, lds_bytes = kernel.asm["amdgcn"], RATES[arch], kernel.metadata.shared
-
-    def field(name: str) -> int:
-        return int(re.findall(rf"{name}:\s+(\d+)", assembly)[0])
-
     loop = main_loop(assembly)
     kinds = Counter(next((kind for kind, name in _KINDS.items() if name.match(each.name)), None) for each in loop)
     # The assembler's own figure knows the registers, but not the LDS, which is given at launch.
-    waves: float = field("; Occupancy")
+    waves: float = _field(kernel, "; Occupancy")
     if lds_bytes:
         waves = min(waves, rates.unit_lds_bytes // lds_bytes * kernel.metadata.num_warps / SIMDS)
     return Code(
-        vgprs=field(r"\.vgpr_count"),
-        sgprs=field(r"\.sgpr_count"),
-        spills=field(r"\.vgpr_spill_count"),
-        scratch_bytes=field(r"\.private_segment_fixed_size"),
+        vgprs=_field(kernel, ".vgpr_count"),
+        sgprs=_field(kernel, ".sgpr_count"),
+        spills=spilled_registers(kernel),
+        scratch_bytes=_field(kernel, ".private_segment_fixed_size"),
         lds_bytes=lds_bytes,
         waves=waves,
         instructions={kind: kinds[kind] for kind in _KINDS},

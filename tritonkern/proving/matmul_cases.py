@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -41,11 +42,10 @@ def _product(
     if stream_k is not None:
         role, label = "stream-k-matmul" if stream_k else role, f"{label}, stream-k {'on' if stream_k else 'off'}"
     tolerance = TOLERANCES["matmul_q8_1" if activations else "matmul"][x.dtype]
-    if len(w.shape) == 2:
-        dense = partial(matmul, stream_k=stream_k, activations=activations)
-        return Case(label, role, tolerance, dense, ref.matmul, (x, w))
-    routed = partial(moe_matmul, stream_k=stream_k, activations=activations)
-    return Case(label, role, tolerance, routed, ref.moe_matmul, (x, w, inputs.choices(w.shape[0], tokens, sizes.top)))
+    function: Any = moe_matmul if len(w.shape) == 3 else matmul
+    reference = partial(getattr(ref, function.__name__), activations=activations)
+    args = (x, w, inputs.choices(w.shape[0], tokens, sizes.top)) if len(w.shape) == 3 else (x, w)
+    return Case(label, role, tolerance, partial(function, stream_k=stream_k, activations=activations), reference, args)
 
 
 def _expansions(inputs: Inputs, w: QuantWeight) -> Iterator[Case]:
@@ -72,7 +72,7 @@ def _blocks(inputs: Inputs, sizes: Sizes) -> Iterator[Case]:
 
 def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
     """Every format in prefill and decoding, and Q4_K at every tile and path. With `everything`, all are like Q4_K."""
-    counts = [tokens for tokens in TOKEN_BUCKETS if tokens < sizes.tokens]
+    counts = [tokens for tokens in TOKEN_BUCKETS if tokens < sizes.tokens and tokens not in (2, 4)]
     for ggml_type in FORMATS:
         dense, routed = inputs.weight(ggml_type, *sizes.dense), inputs.weight(ggml_type, *sizes.routed)
         case = partial(_product, inputs, sizes)

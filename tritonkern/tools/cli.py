@@ -10,7 +10,7 @@ import torch
 
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.timing.check import CheckError
-from tritonkern.tools import bench_pp, bench_tg, chat, generate, inspect, plan
+from tritonkern.tools import bench_pp, bench_tg, chat, check, generate, inspect, plan, tune
 
 
 def _add_command(commands: Any, name: str, module: ModuleType) -> None:
@@ -29,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     benchmarks = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
     _add_command(benchmarks, "pp", bench_pp)
     _add_command(benchmarks, "tg", bench_tg)
+    _add_command(commands, "check", check)
     _add_command(commands, "inspect", inspect)
+    _add_command(commands, "tune", tune)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -1,0 +1,87 @@
+"""Runs the checks on each device, and keeps the report on disk as it goes, since a bad kernel can kill the process."""
+
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tritonkern.model.file import ModelFile
+from tritonkern.proving.baseline import Baseline, model_digest
+from tritonkern.proving.cases import QUICK, TINY
+from tritonkern.proving.health import MAX_CELSIUS, Health, TooHotError
+from tritonkern.proving.model_checks import ModelChecks
+from tritonkern.proving.op_checks import check_ops
+from tritonkern.proving.report import FAIL, PASS, SKIP, Report, Result, at_most, attempt, software
+from tritonkern.runtime.discovery import choose_device
+from tritonkern.timing.pp import describe_device
+
+# A larger model takes minutes in the references.
+REFERENCE_BYTES = 2 << 30
+
+
+@dataclass
+class Gate:
+    """`skipped` names groups of checks: "ops", or any of MODEL_CHECKS. `made` is a baseline, if one was wanted."""
+
+    file: ModelFile | None = None
+    baseline: Baseline | None = None
+    force_reference: bool = False
+    wants_baseline: bool = False
+    needle_tokens: int = 8192
+    everything: bool = False
+    skipped: Collection[str] = ()
+    max_celsius: float = MAX_CELSIUS
+    made: Baseline | None = None
+
+    def run(self, devices: list[torch.device], path: Path) -> Report:
+        report = Report(software() | ({"model": self.file.name} if self.file else {}))
+        if self.skipped:
+            report.setting["skipped"] = ", ".join(self.skipped)
+        report.write(path)
+        for device in devices:
+            results = report.devices[f"{device}: {_description(device)}"] = []
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                for result in self._watched(device):
+                    results.append(result)
+                    report.write(path)
+        report.finished = True
+        report.write(path)
+        return report
+
+    def _watched(self, device: torch.device) -> Iterator[Result]:
+        health, status, note = Health(device, self.max_celsius), PASS, ""
+        try:
+            health.watch()
+            for result in attempt("start", partial(self._checks, device)):
+                yield result
+                health.watch()
+        except TooHotError as error:
+            status, note = FAIL, str(error)
+        if health.hottest is None:
+            status, note = SKIP, "no sensor can be read"
+        yield Result("highest temperature, C", status, health.hottest, float(self.max_celsius), note)
+        if (resets := health.resets()) is None:
+            yield Result("driver resets", SKIP, note="no kernel log can be read")
+        else:
+            yield at_most("driver resets", resets, 0)
+
+    def _checks(self, device: torch.device) -> Iterator[Result]:
+        choose_device(device)  # raises if torch has no code for this GPU
+        if self.file:
+            yield from attempt("load", partial(self._model, self.file, device))
+        if "ops" not in self.skipped:
+            yield from check_ops(device, QUICK if device.type == "cuda" else TINY, self.everything)
+
+    def _model(self, file: ModelFile, device: torch.device) -> Iterator[Result]:
+        is_small = sum(info.nbytes for info in file.tensors.values()) <= REFERENCE_BYTES
+        checks = ModelChecks(file, device, self.baseline, self.force_reference or is_small, self.needle_tokens)
+        yield from checks.run(self.skipped)
+        if self.wants_baseline and checks.predictions and not self.made:
+            self.made = Baseline(model_digest(file), _description(device), checks.predictions, checks.answered)
+
+
+def _description(device: torch.device) -> str:
+    return "{name}, {backend}".format_map(describe_device(device))

@@ -1,0 +1,78 @@
+"""Runs every op against its float64 reference."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from tqdm import tqdm
+from triton.runtime import driver
+
+from tritonkern.matmul.rows import Rows
+from tritonkern.proving.cases import Case, Inputs, Sizes
+from tritonkern.proving.layer_cases import layer_cases
+from tritonkern.proving.matmul_cases import matmul_cases
+from tritonkern.proving.report import Result, at_most, attempt
+from tritonkern.quant import QuantWeight
+from tritonkern.ref.accuracy import relative_error
+from tritonkern.runtime.card import describe
+from tritonkern.runtime.compiling import compile_launch, distinct, precompile
+
+
+def all_cases(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
+    """Each case's tensors are made when it is reached."""
+    inputs = Inputs(device)
+    return chain(matmul_cases(inputs, sizes, everything), layer_cases(inputs, sizes))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, QuantWeight):
+        return value.to_blocks(), value.ggml_type
+    if isinstance(value, Tensor):
+        return value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+    return value
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    leaves = tree_leaves(tree, lambda node: isinstance(node, Rows))
+    return [leaf.floats() if isinstance(leaf, Rows) else leaf for leaf in leaves if isinstance(leaf, Rows | Tensor)]
+
+
+def _error(out: Tensor, expected: Tensor, per_row: bool) -> float:
+    if not out.is_floating_point():
+        return float((out != expected).double().mean())
+    return relative_error(out, expected, per_row)
+
+
+def check_case(case: Case) -> Iterator[Result]:
+    """Arguments are compared too, which catches a stray write. The error of integers is the share that differ."""
+    args = [_widened(each) if isinstance(each, QuantWeight) else tree_map(_widened, each) for each in case.args]
+    expected, out = case.reference(*args), case.function(*case.args)
+    plain = [wide for wide, given in zip(args, case.args, strict=True) if not isinstance(given, QuantWeight)]
+    pairs = zip(_floats((out, case.args)), _floats((expected, plain)), strict=True)
+    yield at_most(case.label, max(_error(*pair, case.per_row) for pair in pairs), case.tolerance)
+
+
+def compile_cases(device: torch.device, sizes: Sizes, everything: bool) -> None:
+    """Fill Triton's caches on every core. Triton 3.6 also builds a launcher in C for each signature."""
+    card, cases = describe(device), all_cases(torch.device("meta"), sizes, everything)
+    launches = distinct((launch for case in cases for launch in case.launches(card)), card)
+    build_launcher = driver.active.launcher_cls
+    with ThreadPoolExecutor() as builders:
+        for launch in tqdm(precompile(launches, card), "Compiling kernels", len(launches), leave=False, disable=None):
+            kernel = compile_launch(launch, card)
+            builders.submit(build_launcher, kernel.src, kernel.metadata)
+
+
+def check_ops(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Result]:
+    if device.type == "cuda":
+        # A kernel that does not compile fails its own case below, which then names it.
+        with suppress(Exception):
+            compile_cases(device, sizes, everything)
+    for case in tqdm(all_cases(device, sizes, everything), "Checking ops", leave=False, disable=None):
+        yield from attempt(case.label, partial(check_case, case))

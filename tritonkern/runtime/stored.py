@@ -1,0 +1,58 @@
+"""The JSON files that tritonkern writes. Each says what it is and its version, and is replaced in one step."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+Parsed = TypeVar("Parsed")
+Field = TypeVar("Field")
+
+MAX_BYTES = 16 << 20
+
+
+class StoredFormat(NamedTuple):
+    """`version` is raised when a field changes its meaning or goes away. `remedy` ends an error message."""
+
+    name: str
+    version: int
+    remedy: str
+
+    def write(self, path: Path, fields: dict[str, Any]) -> None:
+        """A reader sees the old file or the new one, even if this process is killed."""
+        text = json.dumps({"format": self.name, "version": self.version, **fields}, indent=1, allow_nan=False)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                print(text, file=file, flush=True)
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def read(self, path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
+        """Whatever `parse` trips over is reported as damage, in a ValueError that names the file."""
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+            fields = typed(json.loads(path.read_bytes()), dict)
+            if fields["format"] != self.name:
+                raise ValueError(f"its format is {fields['format']!r:.60}")
+            if fields["version"] == self.version:
+                return parse(fields)
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a sound {self.name} ({cause}): {self.remedy}") from None
+        found = f"{fields['version']!r:.20}"
+        raise ValueError(
+            f"{path} is a {self.name} of version {found}, and this is version {self.version}: {self.remedy}"
+        )
+
+
+def typed(value: Any, kind: type[Field], *others: type) -> Field:
+    """`value`, which must be of exactly one of these types."""
+    if type(value) not in (kind, *others):
+        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
+    return value

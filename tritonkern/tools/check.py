@@ -1,0 +1,69 @@
+"""Check every op, and perhaps a model, on each GPU. Run it before you trust a card."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from tritonkern.model.file import open_model
+from tritonkern.proving.baseline import Baseline
+from tritonkern.proving.gate import Gate
+from tritonkern.proving.health import MAX_CELSIUS
+from tritonkern.proving.model_checks import MODEL_CHECKS
+from tritonkern.proving.report import FAIL, Report
+from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.registry import runs_kernels
+from tritonkern.timing.check import CheckError
+from tritonkern.tools.options import positive, say
+
+
+def add_temperature(parser: argparse.ArgumentParser) -> None:
+    text = "stop when the GPU's hottest sensor reaches this (default: %(default)s)"
+    parser.add_argument("--max-temperature", type=positive, default=MAX_CELSIUS, metavar="CELSIUS", help=text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", help="a GGUF file to check as well")
+    add("--device", help='"cpu", "cuda" or "cuda:N" (default: every GPU)')
+    add("--all", action="store_true", help="every format at every tile and on every path")
+    add("--skip", nargs="+", default=[], choices=("ops", *MODEL_CHECKS), help="groups of checks to leave out")
+    against = parser.add_mutually_exclusive_group().add_argument
+    against("--baseline", type=Path, metavar="FILE", help="compare the model with this baseline")
+    against("--reference", action="store_true", help="compare it with the CPU's references, even above 2 GiB")
+    add("--save-baseline", type=Path, metavar="FILE", help="store the model's results, if no check fails")
+    add("--needle", type=positive, default=8192, metavar="N", help="tokens in the long prompt (default: %(default)s)")
+    add("--report", type=Path, default="tritonkern-check.json", metavar="FILE", help="default: %(default)s")
+    add("--show", type=Path, metavar="FILE", help="print a stored report, and check nothing")
+    add_temperature(parser)
+
+
+def _check(options: argparse.Namespace) -> Report:
+    if not options.model and (options.baseline or options.reference or options.save_baseline or "ops" in options.skip):
+        raise ValueError("--baseline, --reference, --save-baseline and --skip ops need a model")
+    if options.save_baseline and "logits" in options.skip:
+        raise ValueError("--save-baseline stores the logits, so they cannot be skipped")
+    devices = [choose_device(options.device)]
+    if options.device is None and devices[0].type == "cuda":
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not runs_kernels(devices[0]):
+        say("On the CPU the ops are their references, so no kernel is checked. TRITON_INTERPRET=1 runs the kernels.")
+    file = open_model(options.model) if options.model else None
+    baseline = Baseline.read(options.baseline, file) if file and options.baseline else None
+    settings = options.needle, options.all, options.skip, options.max_temperature
+    gate = Gate(file, baseline, options.reference, bool(options.save_baseline), *settings)
+    report = gate.run(devices, options.report)
+    say(f"The report is in {options.report}.")
+    if gate.made and not report.named(FAIL):
+        gate.made.write(options.save_baseline)
+        say(f"The baseline is in {options.save_baseline}.")
+    return report
+
+
+def run(options: argparse.Namespace) -> None:
+    report = Report.read(options.show) if options.show else _check(options)
+    print(report.markdown())
+    if failed := report.named(FAIL):
+        raise CheckError(f"{failed[0]!r}{f' and {len(failed) - 1} more checks' if failed[1:] else ''} failed")
+    if not report.finished:
+        raise CheckError("the run did not finish")
