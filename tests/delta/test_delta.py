@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from tests.recurrent.cases import DELTA, DTYPES, bounds, delta_inputs, name_of, take
-from tritonkern.delta import delta_scan, delta_step, tiles
+from tests.recurrent.cases import DELTA, DTYPES, delta_inputs, name_of, take
+from tritonkern.delta import delta_scan, delta_step
 from tritonkern.ref import delta as reference
 from tritonkern.ref.accuracy import relative_error
 
@@ -92,13 +92,6 @@ def test_plain_queries_of_any_size(device, size):
     inputs = plain(delta_inputs(device, BF16, 70), -0.05 * torch.rand(1, 70, 2))
     inputs["q"] *= size
     DELTA.check(inputs)
-
-
-def test_a_relay(device, monkeypatch):
-    choose = tiles.scan_tile
-    monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(lead=70))
-    monkeypatch.setattr(tiles, "lead_percent", lambda *_: 70)
-    DELTA.check(delta_inputs(device, BF16, 230, heads=1) | {"cu_seqlens": bounds(device, [200, 0, 30])})
 
 
 def test_bad_arguments_are_refused():

@@ -17,20 +17,18 @@ from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs
 
 
-@triton.jit(do_not_specialize=["length", "lead", "cu_seqlens"])
+@triton.jit(do_not_specialize=["length", "cu_seqlens"])
 def delta_scan_kernel(
     q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
     o: tl.tensor, o_stride: tl.tensor, solved_keys: tl.tensor, solved_stride: tl.tensor,
     gates: tl.tensor, gate_blocks: tl.tensor, scores: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, lead: tl.tensor,
+    initial: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr,
-    TILED: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, OPERAND: tl.constexpr, FLIP: tl.constexpr,
-    STAGES: tl.constexpr, RELAY: tl.constexpr,
+    TILED: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, OPERAND: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one sequence, with BLOCK values of one head's state.
 
-    With RELAY, a second program writes the outputs of the first `lead` percent of the chunks. The first passes those
-    faster, since it only needs their state, so the two end together, and neither waits for the other.
     Tokens are the columns of every product, so that the state is a left operand and stays in registers.
     """
     await_inputs()
@@ -40,38 +38,28 @@ def delta_scan_kernel(
     p = column + tl.arange(0, BLOCK)
     start, end = sequence_bounds(cu_seqlens, sequence, length)
     first_chunk = first_piece(cu_seqlens, sequence, start, length, CHUNK)
-    chunks = tl.cdiv(end - start, CHUNK)
-    handover = (chunks.to(tl.int64) * lead // 100).to(tl.int32)
-    finishes = tl.program_id(1) == 0
-    bounds = (0, tl.where(finishes, handover, 0), tl.where(finishes, chunks, handover))
 
     state = load_state(initial, sequence * HEADS + head, p, VALUE_DIM, KEY_DIM, SLICE, False)
-    for writes_outputs in tl.static_range(0 if RELAY else 1, 2):
-        for index in tl.range(bounds[writes_outputs], bounds[writes_outputs + 1], num_stages=STAGES):
-            first, place = start + index * CHUNK, (first_chunk + index) * HEADS + head
-            chunk_fade = tl.exp2(tl.load(gates + place.to(tl.int64) * (ROWS * CHUNK) + (DECAY + 1) * CHUNK - 1))
-            keys = load_keys(k, k_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
-            values = load_tokens(v, v_stride, first, end, head, column, VALUE_DIM, CHUNK, BLOCK).T
-            key_fade, query_fade = tl.split(load_scratch(gate_blocks, place * (ROWS // 2), 2, CHUNK).T)
-            solved = load_keys(solved_keys, solved_stride, first, end, head, KEY_DIM, CHUNK, SLICE)
-            if writes_outputs:
-                queries = load_keys(q, q_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
-                mix = load_scratch(scores, place, CHUNK, CHUNK)
+    for index in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
+        first, place = start + index * CHUNK, (first_chunk + index) * HEADS + head
+        chunk_fade = tl.exp2(tl.load(gates + place.to(tl.int64) * (ROWS * CHUNK) + (DECAY + 1) * CHUNK - 1))
+        keys = load_keys(k, k_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
+        values = load_tokens(v, v_stride, first, end, head, column, VALUE_DIM, CHUNK, BLOCK).T
+        key_fade, query_fade = tl.split(load_scratch(gate_blocks, place * (ROWS // 2), 2, CHUNK).T)
+        solved = load_keys(solved_keys, solved_stride, first, end, head, KEY_DIM, CHUNK, SLICE)
+        queries = load_keys(q, q_stride, first, end, key_head, KEY_DIM, CHUNK, SLICE)
+        mix = load_scratch(scores, place, CHUNK, CHUNK)
 
-            predicted, out = tl.zeros((BLOCK, CHUNK), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
-            for part in tl.static_range(len(state)):
-                predicted = product(state[part], keys[part].T, predicted, OPERAND, FLIP)
-                if writes_outputs:
-                    out = product(state[part], queries[part].T, out, OPERAND, FLIP)
-            error = values.to(tl.float32) - predicted * key_fade[None, :]
-            if writes_outputs:
-                out = product(error, mix, out * query_fade[None, :], OPERAND, FLIP)
-                store_tokens(o, o_stride, first, end, head, column, VALUE_DIM, out.T)
-                error = chained(error, out)
-            state = advance_state(state, chunk_fade, error, solved, OPERAND, FLIP)
+        predicted, out = tl.zeros((BLOCK, CHUNK), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
+        for part in tl.static_range(len(state)):
+            predicted = product(state[part], keys[part].T, predicted, OPERAND)
+            out = product(state[part], queries[part].T, out, OPERAND)
+        error = values.to(tl.float32) - predicted * key_fade[None, :]
+        out = product(error, mix, out * query_fade[None, :], OPERAND)
+        store_tokens(o, o_stride, first, end, head, column, VALUE_DIM, out.T)
+        state = advance_state(state, chunk_fade, chained(error, out), solved, OPERAND)
 
-    if finishes:
-        store_state(final, sequence * HEADS + head, p, state, VALUE_DIM, KEY_DIM, SLICE, False)
+    store_state(final, sequence * HEADS + head, p, state, VALUE_DIM, KEY_DIM, SLICE, False)
 
 
 def launch_scan(
@@ -93,9 +81,8 @@ def launch_scan(
     key_heads, key_dim = k.shape[2:]
     o, final = new_results(v, cu_seqlens, heads, key_dim, value_dim)
     card, is_bf16 = card_of(v), v.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, heads, key_dim, value_dim)
+    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim)
     walk, programs = tile.walk, len(final) * heads * ceil_div(value_dim, tile.walk.block)
-    lead = tiles.lead_percent(card, tile, programs)
 
     chunks = count_pieces(v, cu_seqlens, walk.chunk)
     gates = final.new_empty((chunks, heads, ROWS.value, walk.chunk))
@@ -108,7 +95,6 @@ def launch_scan(
         "HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "CHUNK": walk.chunk, "TILED": head_order == "tiled",
         **matrix_options(card),
     }  # fmt: skip
-    register_limit = {"maxnreg": tile.prepare_registers} if tile.prepare_registers else {}
     launch(
         delta_prepare_kernel, card, (chunks * key_heads,),
         *token_rows(q), *token_rows(k), *token_rows(g), *token_rows(beta), packed(A), packed(dt_bias),
@@ -116,16 +102,16 @@ def launch_scan(
         cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale,
         **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
         SIGMOID=beta_sigmoid, OPERAND=tl.float16 if is_bf16 else tl.float32,
-        num_warps=tile.prepare_warps, num_stages=1, **register_limit,
+        num_warps=tile.prepare_warps, num_stages=1,
     )  # fmt: skip
     keys = [part for each in (q, k) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
     values = [part for each in (v, o) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
     launch(
-        delta_scan_kernel, card, (programs, 2 if lead else 1),
+        delta_scan_kernel, card, (programs,),
         *keys, *values, *token_blocks(solved, walk.chunk, walk.key_slice, walk.descriptors),
         gates, scratch_blocks(gates, 2, walk.descriptors), scores,
-        packed(initial_state), final, cu_seqlens, length, lead,
-        **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block, FLIP=walk.flip, RELAY=tile.lead > 0,
+        packed(initial_state), final, cu_seqlens, length,
+        **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block,
         OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
     )  # fmt: skip
     return o, final

@@ -12,7 +12,6 @@ from tritonkern.recurrent.pool import (
     add_update,
     find_slot,
     note_update,
-    only_if,
     pool_arguments,
     replay_updates,
 )
@@ -47,7 +46,7 @@ def delta_step_kernel(
 
     slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
     stored = states + slot * state_stride + ((head * KEY_DIM + n[None, :]) * VALUE_DIM + p[:, None])
-    inside = only_if(live, has_p[:, None] & has_n[None, :])
+    inside = live & has_p[:, None] & has_n[None, :]
     state = tl.load(stored, inside, 0.0)
 
     first = row.to(tl.int64) * tokens
@@ -95,9 +94,9 @@ def _load_token(
     """q, k, v, g and beta. They are loaded a token ahead, which hides their latency."""
     q, q_stride, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride = sources
     return (
-        tl.load(q + token * q_stride + keys, only_if(exists, has_n), 0.0),
-        tl.load(k + token * k_stride + keys, only_if(exists, has_n), 0.0),
-        tl.load(v + token * v_stride + channels, only_if(exists, has_p), 0.0),
+        tl.load(q + token * q_stride + keys, exists & has_n, 0.0),
+        tl.load(k + token * k_stride + keys, exists & has_n, 0.0),
+        tl.load(v + token * v_stride + channels, exists & has_p, 0.0),
         tl.load(g + token * g_stride, exists, 0.0),
         tl.load(beta + token * beta_stride, exists, 0.0),
     )

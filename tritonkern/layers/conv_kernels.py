@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.layers import conv_tiles
-from tritonkern.recurrent.pool import POOL_SCALARS, find_slot, only_if, pool_arguments
+from tritonkern.recurrent.pool import POOL_SCALARS, find_slot, pool_arguments
 from tritonkern.recurrent.sequences import count_pieces, find_piece, new_results, packed, token_rows
 from tritonkern.runtime.launch import card_of, ceil_div, launch
 from tritonkern.runtime.primitives import activate, await_inputs, fma, narrow
@@ -19,13 +19,9 @@ def _load_window(
     """The last WIDTH - 1 rows of `state` followed by `count` rows of `inputs`. A state of None is zeros."""
     window: tl.tuple = ()
     for age in tl.static_range(WIDTH - 1, 0, -1):
-        row = tl.load(inputs + (count - age).to(tl.int64) * stride + channel, only_if(count >= age, mask), 0.0).to(
-            tl.float32
-        )
+        row = tl.load(inputs + (count - age).to(tl.int64) * stride + channel, (count >= age) & mask, 0.0).to(tl.float32)
         if state is not None:
-            older = tl.load(
-                state + (WIDTH - 1 + tl.minimum(count - age, 0)) * CHANNELS + channel, only_if(count < age, mask)
-            )
+            older = tl.load(state + (WIDTH - 1 + tl.minimum(count - age, 0)) * CHANNELS + channel, (count < age) & mask)
             row = tl.where(count < age, older.to(tl.float32), row)
         window += (row,)
     return window
@@ -60,7 +56,7 @@ def _load_rows(
     """Loads cannot pass stores, so a group's loads come first and their latencies overlap."""
     rows: tl.tuple = ()
     for row in tl.static_range(GROUP):
-        rows += (tl.load(x + row * stride + channel, only_if(row < count, mask)),)
+        rows += (tl.load(x + row * stride + channel, (row < count) & mask),)
     return rows
 
 
@@ -99,7 +95,7 @@ def conv_kernel(
             for row in tl.static_range(GROUP):
                 out, window = _convolve(window, rows[row], taps, ACTIVATION)
                 out = narrow(out, y.dtype.element_ty)
-                tl.store(y + (token + row) * CHANNELS + channel, out, only_if(first + row < stop, mask))
+                tl.store(y + (token + row) * CHANNELS + channel, out, (first + row < stop) & mask)
     if begin == start:
         last = _load_window(state, inputs, x_stride, end - start, channel, mask, CHANNELS, WIDTH)
         _store_window(final + state_offset, last, channel, mask, CHANNELS)
@@ -121,10 +117,10 @@ def conv_step_kernel(
     taps = _load_filter(weight, bias, channel, mask, WIDTH)
     slot, live, count = find_slot(slots, accepted, sequence, pool_size, limit)
     state, entries = states + slot * state_stride, record + slot * record_stride
-    window = _load_window(state, entries, CHANNELS, count, channel, only_if(live, mask), CHANNELS, WIDTH)
+    window = _load_window(state, entries, CHANNELS, count, channel, live & mask, CHANNELS, WIDTH)
     # Every thread has read what another is about to overwrite.
     tl.debug_barrier()
-    _store_window(state, window, channel, only_if(count > 0, mask), CHANNELS)
+    _store_window(state, window, channel, (count > 0) & mask, CHANNELS)
 
     for first in range(0, tokens, GROUP):
         current = rows
@@ -137,8 +133,8 @@ def conv_step_kernel(
                 out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
                 tl.store(y + (start + first + row) * CHANNELS + channel, out, mask)
                 noted = current[row].to(tl.float32)
-                tl.store(entries + (first + row) * CHANNELS + channel, noted, only_if(live & (speculative != 0), mask))
-    _store_window(state, window, channel, only_if(live & (speculative == 0), mask), CHANNELS)
+                tl.store(entries + (first + row) * CHANNELS + channel, noted, live & (speculative != 0) & mask)
+    _store_window(state, window, channel, live & (speculative == 0) & mask, CHANNELS)
 
 
 def launch_conv(

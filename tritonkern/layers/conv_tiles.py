@@ -15,7 +15,8 @@ class ConvTile(NamedTuple):
 
 
 def scan_tile(card: Card) -> ConvTile:
-    return ConvTile(channels=4 * 2 * card.wave, tokens=32, group=8, warps=2)
+    tokens, group = (16, 16) if card.family == "hopper" else (32, 8)
+    return ConvTile(channels=4 * 2 * card.wave, tokens=tokens, group=group, warps=2)
 
 
 def step_tile(card: Card) -> ConvTile:

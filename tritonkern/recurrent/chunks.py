@@ -47,17 +47,11 @@ def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(
-    a: tl.tensor, b: tl.tensor, total: tl.tensor, OPERAND: tl.constexpr, FLIP: tl.constexpr = False
-) -> tl.tensor:
-    """a @ b + total, with operands rounded to OPERAND. `total` may be None. FLIP computes it as (b^T @ a^T)^T.
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """a @ b + total, with operands rounded to OPERAND. `total` may be None.
 
     A float32 operand is the sum of two bf16: 16 bits of precision and the whole range, on any card's matrix units.
     """
-    if FLIP:
-        a, b = b.T, a.T
-        if total is not None:
-            total = total.T
     if OPERAND.is_fp32():
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
@@ -65,8 +59,6 @@ def product(
         total = dot(a_high, b_high, dot(a_high, b_low, dot(a_low, b_high, total)))
     else:
         total = dot(_rounded(a, OPERAND), _rounded(b, OPERAND), total)
-    if FLIP:
-        total = total.T
     return total
 
 

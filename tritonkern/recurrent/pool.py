@@ -87,12 +87,6 @@ POOL_SCALARS = ("record_stride", "pool_size", "capacity", "limit", "speculative"
 
 
 @triton.jit
-def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A scalar `condition` and `mask`. With `&`, Triton 3.9's interpreter makes a mask of integers and refuses it."""
-    return tl.where(condition, mask, False)
-
-
-@triton.jit
 def find_slot(
     slots: tl.tensor, accepted: tl.tensor, row: tl.tensor, pool_size: tl.tensor, limit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -131,8 +125,8 @@ def replay_updates(state: tl.tensor, entries: tl.tensor, count: tl.tensor, KEYS:
         updates: tl.tuple = ()
         for offset in tl.static_range(REPLAY_GROUP):
             entry, kept = entries + (first + offset) * (KEYS + ENTRY_TAIL), first + offset < count
-            key = tl.load(entry + keys, only_if(kept, keys < KEYS), 0.0)
-            value = tl.load(entry + KEYS + values, only_if(kept, values < PART), 0.0)
+            key = tl.load(entry + keys, kept & (keys < KEYS), 0.0)
+            value = tl.load(entry + KEYS + values, kept & (values < PART), 0.0)
             updates += ((tl.load(entry + KEYS + PART, kept, 1.0), key, value),)
         for offset in tl.static_range(REPLAY_GROUP):
             decay, key, value = updates[offset]

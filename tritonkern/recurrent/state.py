@@ -59,20 +59,20 @@ def store_state(
 
 
 @triton.jit
-def inner_products(a: tl.tuple, b: tl.tuple, OPERAND: tl.constexpr, FLIP: tl.constexpr = False) -> tl.tensor:
+def inner_products(a: tl.tuple, b: tl.tuple, OPERAND: tl.constexpr) -> tl.tensor:
     """a b^T, from slices of both."""
-    total = product(a[0], b[0].T, None, OPERAND, FLIP)
+    total = product(a[0], b[0].T, None, OPERAND)
     for part in tl.static_range(1, len(a)):
-        total = product(a[part], b[part].T, total, OPERAND, FLIP)
+        total = product(a[part], b[part].T, total, OPERAND)
     return total
 
 
 @triton.jit
 def advance_state(
-    state: tl.tuple, fade: tl.tensor, updates: tl.tensor, keys: tl.tuple, OPERAND: tl.constexpr, FLIP: tl.constexpr
+    state: tl.tuple, fade: tl.tensor, updates: tl.tensor, keys: tl.tuple, OPERAND: tl.constexpr
 ) -> tl.tuple:
     """fade * state + updates [values, CHUNK] @ keys."""
     result: tl.tuple = ()
     for part in tl.static_range(len(state)):
-        result += (product(updates, keys[part], state[part] * fade, OPERAND, FLIP),)
+        result += (product(updates, keys[part], state[part] * fade, OPERAND),)
     return result

@@ -13,8 +13,7 @@ class Walk(NamedTuple):
     """How a program walks along a sequence.
 
     It takes `chunk` tokens at a time, with `block` values of one head's state, in slices of `key_slice` keys.
-    `stages` chunks are in flight. `descriptors` moves blocks with the card's copy engine. `flip` transposes every
-    product, which lets a block be narrower than a left operand may be, but passes the state through shared memory.
+    `stages` chunks are in flight. `descriptors` moves blocks with the card's copy engine.
     """
 
     chunk: int
@@ -23,7 +22,6 @@ class Walk(NamedTuple):
     warps: int
     stages: int
     descriptors: bool = False
-    flip: bool = False
 
 
 def portable_walk(card: Card, is_bf16: bool, keys: int, values: int) -> Walk:

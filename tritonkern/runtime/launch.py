@@ -54,7 +54,7 @@ def card_of(tensor: Tensor) -> Card:
 
 def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` over `grid`, which may be empty. The kernel's first statement must be `await_inputs()`."""
-    options["enable_fp_fusion"] = True  # Triton's default changes between versions
+    options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True
     if active := _recording.get():

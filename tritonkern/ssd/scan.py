@@ -81,7 +81,7 @@ def ssd_scan_kernel(
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, segment_length: tl.tensor,
     y: tl.tensor, y_stride: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, SLICE: tl.constexpr,
-    BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one segment, with BLOCK rows of one head's state.
 
@@ -127,22 +127,22 @@ def ssd_scan_kernel(
         if y is not None:
             queries = load_keys(C, C_stride, first, stop, group, STATE_DIM, CHUNK, SLICE)
             if scores is None:
-                mix = inner_products(keys, queries, OPERAND, FLIP)
+                mix = inner_products(keys, queries, OPERAND)
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
             mix *= fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]
 
-            out = inner_products(state, queries, OPERAND, FLIP) * tl.exp2(decay)[None, :]
+            out = inner_products(state, queries, OPERAND) * tl.exp2(decay)[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
-            out = product(values, mix, out, OPERAND, FLIP)
+            out = product(values, mix, out, OPERAND)
             weighted, out = chained(weighted, out), out.T
             if z is not None:
                 gate = load_tokens(z, z_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK)
                 out *= activate(gate.to(tl.float32), "silu")
             store_tokens(y, y_stride, first, stop, head, column, HEAD_DIM, out)
 
-        state = advance_state(state, chunk_fade, weighted, keys, OPERAND, FLIP)
+        state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
         state_fade *= chunk_fade
 
     if y is None:
@@ -209,6 +209,6 @@ def launch_scan(
         launch(
             ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
             *inputs, segment_length, *token_blocks(out, walk.chunk, walk.block, walk.descriptors),
-            **shape, HEAD_DIM=head_dim, BLOCK=walk.block, FLIP=walk.flip, STAGES=stages, num_warps=walk.warps,
+            **shape, HEAD_DIM=head_dim, BLOCK=walk.block, STAGES=stages, num_warps=walk.warps,
         )  # fmt: skip
     return y, final

@@ -13,7 +13,6 @@ from tritonkern.recurrent.pool import (
     add_update,
     find_slot,
     note_update,
-    only_if,
     pool_arguments,
     replay_updates,
 )
@@ -50,7 +49,7 @@ def ssd_step_kernel(
 
     slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
     stored = states + slot * state_stride + (channels[:, None] * STATE_DIM + n[None, :])
-    inside = only_if(live, has_p[:, None] & has_n[None, :])
+    inside = live & has_p[:, None] & has_n[None, :]
     state = tl.load(stored, inside, 0.0)
 
     first = row.to(tl.int64) * tokens
@@ -99,10 +98,10 @@ def _load_token(
     """x, dt, B and C. They are loaded a token ahead, which hides their latency."""
     x, x_stride, dt, dt_stride, B, B_stride, C, C_stride = sources
     return (
-        tl.load(x + token * x_stride + channels, only_if(exists, has_p), 0.0),
+        tl.load(x + token * x_stride + channels, exists & has_p, 0.0),
         tl.load(dt + token * dt_stride, exists, 0.0),
-        tl.load(B + token * B_stride + keys, only_if(exists, has_n), 0.0),
-        tl.load(C + token * C_stride + keys, only_if(exists, has_n), 0.0),
+        tl.load(B + token * B_stride + keys, exists & has_n, 0.0),
+        tl.load(C + token * C_stride + keys, exists & has_n, 0.0),
     )
 
 

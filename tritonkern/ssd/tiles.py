@@ -23,17 +23,12 @@ class ScanTile(NamedTuple):
     sum_stages: int
 
 
-# For bf16 inputs with a state_dim up to 128: the first row whose number of heads is not exceeded, or the last.
-HOPPER = {
-    96: ScanTile(Walk(32, 64, 128, 4, 3, descriptors=True), share_scores=True, residents=3, sum_stages=4),
-    128: ScanTile(Walk(64, 64, 128, 4, 3, descriptors=True), share_scores=False, residents=1, sum_stages=4),
-}
-
-
 def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int) -> ScanTile:
     if card.family == "hopper" and is_bf16 and state_dim <= 128:
-        tile = HOPPER[min((most for most in HOPPER if heads <= most), default=max(HOPPER))]
-        return tile._replace(walk=fitted(tile.walk, state_dim, head_dim))
+        # With few heads, two shallow pipelines on a compute unit beat one deep one.
+        stages, residents = (2, 2) if heads <= 96 else (4, 1)
+        walk = fitted(Walk(64, 64, 128, 4, stages, descriptors=True), state_dim, head_dim)
+        return ScanTile(walk, share_scores=False, residents=residents, sum_stages=4)
     walk = portable_walk(card, is_bf16, state_dim, head_dim)
     return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 

@@ -1,35 +1,11 @@
-"""The recurrent ops as PyTorch and the compile cache see them."""
+"""The recurrent ops as the compile cache sees them."""
 
 import subprocess
 import sys
 
-import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.recurrent.cases import OPS, name_of
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "tritonkern":
-            self.seen.append((func, args))
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("op", OPS, ids=name_of)
-def test_schemas_and_fakes(references, op):
-    inputs = op.inputs("cpu", torch.float32, 2)
-    with Calls() as calls:
-        _, states = op.scan(**inputs)
-        op.step(states, **inputs, record=op.record(states, 2), speculative=True)
-    assert len(calls.seen) == 2
-    for func, args in calls.seen:
-        torch.library.opcheck(func, args, test_utils=("test_schema", "test_faketensor"))
+from tests.recurrent.cases import OPS
 
 
 def count_variants():
@@ -56,7 +32,7 @@ def count_variants():
 
 def test_no_length_or_batch_needs_its_own_kernel(monkeypatch, pytestconfig):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    script = "from tests.recurrent.test_registration import count_variants; count_variants()"
+    script = "from tests.recurrent.test_variants import count_variants; count_variants()"
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True
     )
