@@ -1,10 +1,6 @@
 """Triton kernels that run GGUF hybrid models on AMD GPUs."""
 
-from importlib.util import find_spec
-
-if find_spec("triton") is None:
-    raise ImportError("tritonkern needs Triton, which CPU builds of torch do not bring: pip install 'triton>=3.6'")
-
+from tritonkern import runtime  # noqa: F401 (first, because it checks for Triton)
 from tritonkern.compat.transformers import patch_transformers
 from tritonkern.delta import delta_scan, delta_step
 from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step

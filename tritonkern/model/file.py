@@ -1,7 +1,6 @@
 """A model's metadata and tensors, whether they come from one GGUF file, from several, or from none."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +10,11 @@ import torch
 from torch import Tensor
 
 from tritonkern.model.header import Header, TensorInfo, read_header
+from tritonkern.model.hub import PART_NAME, locate
 from tritonkern.model.streaming import Extent, Streamer
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 
 __all__ = ["ModelFile", "TensorInfo", "open_model"]
-
-PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +42,7 @@ class ModelFile:
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Reads and checks the header of a GGUF file, or of every part when `path` is the first part of a split one."""
-    first = Path(path).expanduser()
+    first = locate(path).expanduser()
     parts = _read_parts(first)
     metadata = parts[first].metadata
     if not isinstance(metadata.get("general.architecture"), str):
