@@ -34,8 +34,9 @@ class Graphs:
                     fixed.copy_(tensor)
                 captured.graph.replay()
                 return captured.output
-            result = function(*inputs)
-            self._captured[key] = self._capture(function, [tensor.clone() for tensor in inputs])
+            copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+            result = function(*copies)
+            self._captured[key] = self._capture(function, copies)
             return result
 
     def _capture(self, function: Callable[..., Any], inputs: list[Tensor]) -> _Captured:

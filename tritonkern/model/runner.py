@@ -135,8 +135,9 @@ class Runner:
             self._bounds[1:].fill_(len(part))
             if (length := self.pass_length(len(part))) in self.padded_lengths:
                 self._padded[: len(part)] = part
-                part = self._padded[:length]
-            yield part
+                yield self._padded[:length]
+            else:  # a slice at an odd address would compile another variant of the embedding
+                yield part.clone()
 
     def _prompt_step(self, length: int) -> Step:
         return self.cache.advance(self._slot, length, False, self._bounds if length in self.padded_lengths else None)

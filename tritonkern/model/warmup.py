@@ -1,6 +1,6 @@
 """Compiles a model's kernels and captures its graphs at load, so that no request waits for either."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose
+from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, prefers_vendor_gemm
 from tritonkern.model.cache import Room
 from tritonkern.model.network import Network, layer_kinds, weights_of
 from tritonkern.model.plan import MICRO_BATCHES, PADDED_LENGTHS, Plan, switched_on
@@ -21,6 +21,8 @@ from tritonkern.runtime.launch import Launch, recording
 
 # Graphs differ by whether a sample is filtered. The settings themselves stay on the device.
 SAMPLINGS = (Sampling(1.0, top_k=1), Sampling())
+# A graph's first replay also uploads it, which only a short pass would notice.
+LONGEST_REPLAYED = 128
 
 
 def why_no_warm_up(plan: Plan) -> str | None:
@@ -50,11 +52,15 @@ def _round_shapes(rounds: Rounds) -> list[tuple[int, int]]:
     return [(batch, drafts) for batch in batches for drafts in rounds.pacer.lengths(batch)]
 
 
-def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
-    """Calls that between them use every graph. The longest comes first, so that the others fit in its memory."""
+def _reads(rounds: Rounds, lengths: Iterable[int]) -> list[Callable[[], object]]:
+    """The longest comes first, so that the others fit in its memory."""
     longest = min(rounds.runner.micro_batch, rounds.runner.cache.capacity)
-    for length in sorted({min(length, longest) for length in PADDED_LENGTHS}, reverse=True):
-        yield partial(_read, rounds, length)
+    return [partial(_read, rounds, length) for length in sorted({min(each, longest) for each in lengths}, reverse=True)]
+
+
+def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
+    """Calls that between them use every graph."""
+    yield from _reads(rounds, PADDED_LENGTHS)
     yield partial(_decode, rounds, 1)
     for sampling in SAMPLINGS:
         yield partial(rounds.begin, sampling, ())
@@ -104,11 +110,16 @@ def warm_up(rounds: Rounds, progress: bool) -> None:
         for launch in bar(precompile(launches, card), "Compiling kernels", len(launches)):
             # Indexing a compiled kernel by a grid builds its launcher and loads it.
             launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)[1, 1, 1]
-    for action in bar(list(_graph_passes(rounds)), "Capturing graphs"):
-        # A graph's first replay also uploads it.
+    prepare_graphs(rounds, card, bar)
+
+
+def prepare_graphs(rounds: Rounds, card: Card, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
+    replayed = [length for length in PADDED_LENGTHS if length <= LONGEST_REPLAYED]
+    # The vendor's library starts at its first product.
+    vendor = [length for length in TOKEN_BUCKETS if prefers_vendor_gemm(card, length)][:1]
+    for action in bar([*_graph_passes(rounds), *_reads(rounds, replayed + vendor)], "Capturing graphs"):
         action()
-        action()
-    for batch, drafts in _round_shapes(rounds):
-        report = Report(device, batch, drafts)
+    for batch, drafts in 2 * _round_shapes(rounds):
+        report = Report(rounds.runner.plan.device, batch, drafts)
         rounds.pacer.note_time(batch, drafts, report.send(rounds.run(batch, drafts, Drafter())).read()[1])
     rounds.runner.clear()

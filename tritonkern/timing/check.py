@@ -128,13 +128,13 @@ class _Run(NamedTuple):
     expert_ids: list[Tensor]
 
 
-def _run(network: Network, layer: Layer, micro_batch: int) -> _Run:
+def _run(network: Network, layer: Layer, micro_batch: int, decoding: bool) -> _Run:
     """Whole micro-batches run, so the tiles are those of the timed run. Their first tokens are kept."""
     block, device = layer.block, network.device
     length, shape = min(micro_batch, CHECKED_TOKENS), (micro_batch, network.width)
     generator = torch.Generator(device).manual_seed(micro_batch)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
-    bounds = slots.new_tensor([0, micro_batch]) if micro_batch in PADDED_LENGTHS else None
+    bounds = slots.new_tensor([0, micro_batch]) if micro_batch in PADDED_LENGTHS and not decoding else None
     inputs, outputs, ids = [], [], []
     for _ in range(ceil_div(CHECKED_TOKENS, length)):
         residual = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
@@ -142,7 +142,7 @@ def _run(network: Network, layer: Layer, micro_batch: int) -> _Run:
         inputs.append(residual[:length].double() + network.branch_scale * branch[:length].double())
         rows = network.normalise(Stream(residual, (branch,)), layer.norm)
         cache = Cache([block], Room(1, micro_batch), device)
-        step = cache.advance(slots, micro_batch, False, bounds)
+        step = cache.advance(slots, micro_batch, decoding, bounds)
         branches = block(rows, cache.states[0], step)
         outputs.append(torch.stack([each[:length] for each in branches]).double().sum(0))
         if isinstance(block, Mixture):
@@ -167,8 +167,9 @@ def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tens
     raise CheckError("it has no reference")
 
 
-def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int]) -> Iterator[Checked]:
-    runs, tolerance = [_run(network, layer, size) for size in micro_batches], TOLERANCES["block"][network.dtype]
+def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int], decoding: bool) -> Iterator[Checked]:
+    runs = [_run(network, layer, size, decoding) for size in micro_batches]
+    tolerance = TOLERANCES["block"][network.dtype]
     for size, run, expected in zip(micro_batches, runs, _expected(layer.block, runs, tolerance), strict=True):
         error, worst = (relative_error(run.outputs, expected.flatten(0, -2), per_row) for per_row in (False, True))
         if error > tolerance or worst > TOKEN_ALLOWANCE * tolerance:
@@ -179,12 +180,12 @@ def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int]) -
         yield Checked(layer.index_in_file, type(layer.block).__name__, size, len(run.outputs), error, worst, tolerance)
 
 
-def check_blocks(network: Network, micro_batches: Sequence[int]) -> list[Checked]:
+def check_blocks(network: Network, micro_batches: Sequence[int], decoding: bool = False) -> list[Checked]:
     """Check the first block of each kind at each size of micro-batch. Raises CheckError at the first that fails."""
     results: list[Checked] = []
     for layer in layer_kinds(network.layers):
         try:
-            results += _check_layer(network, layer, micro_batches)
+            results += _check_layer(network, layer, micro_batches, decoding)
         except CheckError as error:
             name = f"block {layer.index_in_file} ({type(layer.block).__name__})"
             raise CheckError(f"{name} fails its check against the reference: {error}") from None

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from tritonkern.matmul.tiles import DECODE_TOKENS
 from tritonkern.model.generation import Generation
 from tritonkern.model.model import Model
-from tritonkern.model.plan import Drafting
+from tritonkern.model.plan import DEFAULT_DRAFTS, Drafting
 from tritonkern.model.rounds import Drafter, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.timing.check import CheckError, check_blocks
@@ -94,7 +93,7 @@ def _summary(runs: list[list[Generation]], mtp: bool, acceptance: float | None) 
 
 def measure(model: Model, workload: Workload) -> dict[str, Any]:
     """Check the blocks, then time greedy replies. Raises CheckError, and returns no speed, if two replies differ."""
-    checks = check_blocks(model.runner.network, [DECODE_TOKENS])
+    checks = check_blocks(model.runner.network, [DEFAULT_DRAFTS + 1], decoding=True)
     plain, prompts = without_mtp(model), [workload.prompt] * workload.batch
     expected = [result.tokens for result in plain.generate_batch(prompts, workload.tokens, stop_tokens=())]
 
