@@ -58,9 +58,8 @@ def select(samples: Iterable[Sample], card: Card, names: str, roles: list[str], 
         raise DeviceError("TRITON_INTERPRET is set, so kernels are not compiled: unset it")
     firsts: dict[Hashable, Sample] = {}
     for sample in samples:
-        if names in sample.name and sample.role in (roles or [sample.role]):
-            if sample.format in (formats or [sample.format]):
-                firsts.setdefault(variant(sample.launch, card), sample)
+        if names in sample.name and (not roles or sample.role in roles) and (not formats or sample.format in formats):
+            firsts.setdefault(variant(sample.launch, card), sample)
     return list(firsts.values())
 
 

@@ -8,6 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tritonkern.matmul.tiles import DECODE_TOKENS, TOKEN_BUCKETS, Product, choose, key_of, path_of, prefers_vendor_gemm
+from tritonkern.model.blocks.feed_forward import Mixture
 from tritonkern.model.building import build_network
 from tritonkern.model.file import ModelFile
 from tritonkern.model.network import weights_of
@@ -50,11 +51,12 @@ def model_jobs(card: Card, files: list[ModelFile], most_tokens: int = TOKEN_BUCK
     read: Counter[tuple[Type, Product]] = Counter()
     for file in files:
         network = build_network(Reader(file, torch.device("meta"), torch.bfloat16))
-        for layer in network.layers:
-            for w in weights_of(layer.block):
-                experts, top = (w.shape[0], layer.block.routing.top) if len(w.shape) == 3 else (0, 1)  # type: ignore[attr-defined]
-                product = Product(1, top, experts, *w.shape[-2:], path_of(None, w.shape[-2]))  # type: ignore[call-arg]
-                read[w.ggml_type, product] += w.nbytes * top // max(experts, 1)
+        for block in (layer.block for layer in network.layers):
+            for w in weights_of(block):
+                *experts, rows, columns = w.shape
+                top, count = (block.routing.top, experts[0]) if isinstance(block, Mixture) and experts else (1, 0)
+                product = Product(1, top, count, rows, columns, path_of(None, rows))
+                read[w.ggml_type, product] += w.nbytes * top // max(count, 1)
         # A prompt needs the logits of its last token only.
         output = Product(0, 1, 0, network.output.shape[0], network.output.shape[1], "f16")
         read[network.output.ggml_type, output] += network.output.nbytes

@@ -111,7 +111,7 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     q, k, v = (inputs.halves(1, length, heads, size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
     cache = keys, values, inputs.ints([1])
     for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
-        args = queries, *cache, inputs.ints([first]), size**-0.5, decoding
+        args: tuple[Any, ...] = queries, *cache, inputs.ints([first]), size**-0.5, decoding
         label = f"attention {label}, heads of {size}"
         yield Case(label, "attention", ELEMENTWISE, attention, attention_reference.attention, args)
     turns = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)

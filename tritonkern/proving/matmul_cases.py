@@ -51,13 +51,13 @@ def _product(
 def _expansions(inputs: Inputs, w: QuantWeight) -> Iterator[Case]:
     name, ids = w.ggml_type.name, inputs.choices(w.shape[0], 5).long()
     yield Case(f"dequantize {name}", "expand", 0, dequantize, lambda w: quant.dequantize(*w), (w,))
-    yield Case(f"embed {name}", "expand", 0, embed, lambda w, ids: quant.embed(*w, ids), (w, ids))
+    yield Case(f"embed {name}", "expand", 0, embed, lambda w, ids: quant.embed(w[0], w[1], ids), (w, ids))
 
 
 def _moe_block(
     x: Tensor, up: QuantWeight, down: QuantWeight, gate: QuantWeight | None, activation: str, *routing: Tensor
 ) -> Tensor:
-    return moe_block(x, Experts(up, down, gate, activation), *routing)
+    return moe_block(x, Experts(up, down, gate, activation), routing[0], routing[1])
 
 
 def _blocks(inputs: Inputs, sizes: Sizes) -> Iterator[Case]:

@@ -1,12 +1,13 @@
 """Runs one weight's product with any tile: for its launches, its result and its time."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tritonkern.matmul.kernel import multiply
-from tritonkern.matmul.routing import route
+from tritonkern.matmul.routing import Routes, route
 from tritonkern.matmul.rows import Rows, prepare
 from tritonkern.matmul.stream_k import Split
 from tritonkern.matmul.tiles import Tile, choose, with_tuning
@@ -57,7 +58,8 @@ class Trial:
         self.x = inputs.halves(most, self.product.columns)[:tokens]
         self.operand = prepare(Rows(self.x, None), self.card, "f16")
         self.calls = 1 if device.type != "cuda" else MOST_CALLS if job.decoding else max(len(weights.copies) // 4, 2)
-        self.ids, self.routes = None, [None]
+        self.ids = None
+        self.routes: Sequence[Routes | None] = [None]
         if experts:
             ids = [inputs.floats(most, experts)[:tokens].topk(self.product.top).indices for _ in range(self.calls)]
             self.ids, self.routes = (

@@ -1,0 +1,84 @@
+"""No prompt of 1 to 131,072 tokens needs a kernel that the warm-up did not compile, by Triton's own keys for AMD."""
+
+import os
+import subprocess
+import sys
+from copy import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tritonkern.matmul.tiles import Product, choose
+from tritonkern.model import plan
+from tritonkern.model.network import layer_kinds, weights_of
+from tritonkern.model.runner import Runner
+from tritonkern.model.warmup import model_launches
+from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.compiling import variant
+from tritonkern.runtime.launch import recording
+from tritonkern.timing.synthetic import synthetic_model
+
+LONGEST = 131072
+
+
+def test_no_length_needs_a_variant_outside_the_warmed_set(request):
+    """Triton tells variants apart only outside its interpreter, so this runs the file's last lines in a new process."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("AMD's keys need no GPU, so this runs without --gpu")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def telling_lengths(network, card, longest):
+    """Every length of a pass is put in a class by its matmuls' tiles, and the ends of each class are tried.
+
+    So are the neighbours of the lengths at which a matmul's input or output reaches 2 GiB, and a ladder of odd ones.
+    """
+    products = {Product(0, 1, 0, *network.output.shape, "f16")}
+    for layer in network.layers:
+        for w in weights_of(layer.block):
+            routing = (layer.block.routing.top, w.shape[0]) if len(w.shape) == 3 else (1, 0)
+            products.add(Product(0, *routing, *w.shape[-2:], "f16"))
+    classes = {}
+    for length in range(1, longest + 1):
+        choices = (choose(card, product._replace(tokens=length), None) for product in products)
+        classes.setdefault(tuple((tile, any(split)) for tile, split in choices), []).append(length)
+    widths = {size * each.top * width for each in products for width in (each.rows, each.columns) for size in (2, 4)}
+    lengths = {
+        *(members[end] for members in classes.values() for end in (0, -1)),
+        *(2**31 // width + step for width in widths for step in (-1, 1)),
+        *(int(1.3**rung) | 1 for rung in range(40)),
+    }
+    return sorted(length for length in lengths if length <= longest)
+
+
+def missed_kernels(file, card):
+    # With five slots the KV cache starts below 2 GiB, and grows past it.
+    made = plan.make_plan(file, torch.device("meta"), slots=5, mtp=None)
+    warmed = {variant(launch, card) for launch in model_launches(made, card)}
+    network = copy(made.outline)
+    network.layers = [*layer_kinds(network.layers), network.layers[-1]]
+    runner, missed, sides = Runner(network, made), {}, set()
+    lengths = telling_lengths(network, card, runner.micro_batch)
+    for capacity, tried in (0, lengths), (0, [LONGEST - 1, LONGEST]), (made.context, lengths[::4]):
+        runner.reserve(capacity)
+        for length in tried:
+            tokens = torch.zeros(length, dtype=torch.int64, device="meta")
+            with recording(card) as launches:
+                list(runner.all_logits(tokens))
+                runner.clear()
+                runner.prefill(tokens)
+                runner.decode(tokens[None, :1])
+            sides.add(max(runner.cache.sizes()) >= 2**31)
+            missed |= {launch.kernel.__name__: length for launch in launches if variant(launch, card) not in warmed}
+    assert sides == {False, True}
+    return missed
+
+
+if __name__ == "__main__":
+    plan.free_bytes = lambda device: 64 << 30
+    for arch in ("gfx90a", "gfx1151"):
+        for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
+            assert not (missed := missed_kernels(file, CARDS[arch])), (arch, file.name, missed)

@@ -1,0 +1,176 @@
+"""The search runs real kernels. Its clock is replaced by a rule, so that the winner is known."""
+
+import os
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from tests.model.variants import resized
+from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, key_of
+from tritonkern.proving import search, trials
+from tritonkern.proving.health import Health
+from tritonkern.proving.jobs import model_jobs, weight_jobs
+from tritonkern.runtime import tuning
+from tritonkern.runtime.card import CARDS, describe
+from tritonkern.runtime.tuning import Tuned
+from tritonkern.timing.check import CheckError
+from tritonkern.timing.synthetic import synthetic_model, write_gguf
+from tritonkern.tools.cli import main
+
+DENSE, ROUTED = Product(1, 1, 0, 64, 128, "f16"), Product(1, 1, 2, 64, 128, "f16")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(tuning.FOLDER_VARIABLE, str(tmp_path))
+    tuning.read_tuning.cache_clear()
+    yield tmp_path
+    tuning.read_tuning.cache_clear()
+    choose.cache_clear()
+
+
+@pytest.fixture
+def marked_wins(monkeypatch):
+    """The one candidate is the default tile, marked by a `resident` of 7, so that nothing more is compiled."""
+    monkeypatch.setattr(trials.Trial, "seconds", lambda trial, each: 1.0 if each.tile.get("resident") == 7 else 2.0)
+    monkeypatch.setattr(search, "neighbours", lambda trial, at: [Tuned(at.tile | {"resident": 7}, at.split)])
+
+
+def jobs_of(device, product):
+    return list(weight_jobs(describe(device), Type.Q4_0, product, 128))
+
+
+def tune(job, device, budget=600):
+    (outcome,) = search.tune([job], device, budget, lambda: None)
+    return outcome
+
+
+def test_each_length_of_a_model_has_a_job():
+    card = CARDS["gfx90a"]
+    jobs = model_jobs(card, [synthetic_model("nemotron-super", 2)])
+    keys = [job.key for job in jobs]
+    assert len(set(keys)) == len(keys)
+    assert [job.key for job in jobs if job.product.rows == 131072] == ["Q6_K 131072x4096 decode"]
+    for product in Product(1, 1, 0, 18560, 4096, "f16"), Product(1, 22, 512, 2688, 1024, "f16"):
+        for sized in (product._replace(tokens=tokens) for tokens in range(1, TOKEN_BUCKETS[-1], 37)):
+            assert key_of(sized, Type.Q4_K, choose(card, sized, None)[0]) in keys
+    assert keys.index("Q4_K 18560x4096 tokens 2048") < keys.index("Q4_K 18560x4096 tokens 128")
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["decode", "prefill"])
+def test_every_neighbour_of_the_default_is_right(device, place):
+    job = jobs_of(device, ROUTED._replace(columns=1024 if place == 0 else 128))[place]
+    outcome = tune(job._replace(counts=(job.product.tokens,)), device, budget=0)
+    assert outcome.wrong == 0 and outcome.tried >= 6 and "tokens" not in outcome.tuned.tile
+
+
+def test_the_winner_is_stored_and_chosen(device, marked_wins):
+    job = jobs_of(device, DENSE)[0]._replace(counts=(1, 4, 64))
+    outcome = tune(job, device)
+    assert (outcome.tuned.gain, outcome.tuned.finished) == (2, True)
+    assert tuning.read_tuning(describe(device)) == {"Q4_0 64x128 decode": outcome.tuned}
+    choices = {choose(describe(device), DENSE._replace(tokens=tokens), None, Type.Q4_0) for tokens in range(1, 65)}
+    ((tile, _),) = {(tile._replace(tokens=0), split) for tile, split in choices}
+    assert tile.resident == 7
+
+
+def skips_rows(out, run):
+    run(out[:-1])
+
+
+def loses_a_sum(out, run):
+    run(out)
+    out[-1, -1] += 0.05
+
+
+def depends_on_the_batch(out, run):
+    run(out)
+    out.view(torch.int16)[0, 0] ^= len(out) == 64
+
+
+@pytest.mark.parametrize("fault", [skips_rows, loses_a_sum, depends_on_the_batch])
+def test_a_fast_candidate_that_is_wrong_is_rejected(device, marked_wins, monkeypatch, fault):
+    multiply = trials.multiply
+
+    def faulty(card, x, data, ggml_type, out, tile, *rest):
+        def run(into):
+            multiply(card, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
+
+        fault(out, run) if tile.resident == 7 else run(out)
+
+    monkeypatch.setattr(trials, "multiply", faulty)
+    outcome = tune(jobs_of(device, DENSE)[0]._replace(counts=(4, 64)), device)
+    assert (outcome.wrong, outcome.tuned.tile, outcome.tuned.finished) == (1, {}, True)
+
+
+def test_a_winner_must_not_lose_at_another_count(device, marked_wins, monkeypatch):
+    monkeypatch.setattr(trials.Trial, "gain", lambda trial, each: 0.8 if trial.product.tokens == 1 else 2.0)
+    assert tune(jobs_of(device, DENSE)[0]._replace(counts=(1, 4)), device).tuned.tile == {}
+
+
+def test_a_wrong_default_stops_the_search(device, marked_wins, monkeypatch):
+    monkeypatch.setattr(trials, "multiply", lambda card, x, data, ggml_type, out, *_: out.zero_())
+    with pytest.raises(CheckError, match="default tile for Q4_0 64x128 decode is wrong"):
+        tune(jobs_of(device, DENSE)[0], device)
+
+
+def test_the_command_keeps_to_its_budget_and_resumes(device, folder, monkeypatch, capsys):
+    def run(*arguments):
+        return main(["tune", str(model), "--max-tokens", "64", "--device", str(device), *arguments])
+
+    def finish(self, start, deadline):
+        searched.append(self.job.key)
+        if len(searched) == 2:
+            raise KeyboardInterrupt
+        return search.Outcome(self.job, Tuned({}, finished=True), 1.0, 1, 0, 0)
+
+    model, searched, clock = folder / "tiny.gguf", [], count(step=10)
+    write_gguf(resized("mamba2-tiny", pattern="M"), model)
+    monkeypatch.setattr(search._Search, "run", finish)
+    monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    assert run("--budget", "5") == 0 and "1 of 3 matmuls" in capsys.readouterr().err
+    assert run() == 130 and "1 of 3 matmuls" in capsys.readouterr().err
+    assert run() == 0 and "3 of 3 matmuls" in capsys.readouterr().err
+    assert len(set(searched)) == 3 and searched[3:] == [searched[1]]  # the interrupted one went last
+
+    path = tuning.tuning_path(describe(device))
+    path.write_text("{")
+    tuning.read_tuning.cache_clear()
+    assert run() == 1 and str(path) in capsys.readouterr().err
+    assert run("--again") == 0 and len(searched) == 7
+    monkeypatch.setattr(Health, "_celsius", lambda self: 96.0)
+    assert run("--again") == 1 and "at 96 C" in capsys.readouterr().err and len(searched) == 7
+
+
+def test_the_references_have_nothing_to_tune(references, capsys):
+    assert main(["tune", "--device", "cpu"]) == 1 and "needs a GPU" in capsys.readouterr().err
+
+
+def test_the_screen_survives_a_tile_that_spills_overflows_or_does_not_compile(request):
+    """Nothing compiles in Triton's interpreter, so this runs the file's last lines in a new process."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("compiling for AMD needs no GPU, so it runs without --gpu")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+if __name__ == "__main__":
+    from tritonkern.proving.screening import Screen
+    from tritonkern.runtime.launch import recording
+
+    card = CARDS["gfx1151"]
+    trials.describe = lambda device: card
+    with recording(card):
+        job = list(weight_jobs(card, Type.Q4_0, Product(1, 1, 0, 1024, 1024, "f16"), 128))[1]
+        trial = trials.Trial(trials.Weights(job, torch.device("meta")), 128)
+    small = {"tokens": 32, "rows": 32, "depth": 32, "warps": 2, "stages": 2}
+    changes = {}, {"tokens": 128, "rows": 128}, {"tokens": 64, "depth": 512, "warps": 16}, {"depth": 48}
+    candidates = [trial.launches(Tuned(small | change)) for change in changes]
+    assert Screen(card).usable(candidates) == [True, False, False, False]
+    assert Screen(card, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [False]
