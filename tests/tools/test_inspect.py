@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 import tritonkern
+from tests.model.variants import resized
 from tritonkern.proving.inspection import TARGET_FORMATS
 from tritonkern.ref.formats import FORMATS
+from tritonkern.timing.synthetic import write_gguf
 from tritonkern.tools.cli import main
 
 
@@ -98,6 +100,13 @@ def test_filters_narrow_the_table(target, rows):
     (row,) = (row for row in rows if "moe_matmul Q6_K" in row["name"] and row["role"] == "prefill-matmul")
     assert len(table) == 3
     assert row["name"] in table[2] and f" {row['matrix_share']:.2f} " in table[2]
+
+
+@pytest.mark.parametrize("target", ["gfx90a"], indirect=True)
+def test_a_file_gives_its_own_kernels(target, tmp_path):
+    write_gguf(resized("mamba2-tiny", pattern="M"), tmp_path / "tiny.gguf")
+    rows = json.loads(inspect(str(tmp_path / "tiny.gguf"), "--target", target, "--name", "expand_rows", "--json"))
+    assert {(row["role"], row["format"]) for row in rows} == {("model", "Q6_K")}
 
 
 def test_a_bad_request_gets_one_line(device, capsys):

@@ -7,6 +7,11 @@ import torch
 from tqdm import tqdm
 
 from tritonkern.matmul.kernel import multiply_tiles
+from tritonkern.model.building import build_network
+from tritonkern.model.file import ModelFile
+from tritonkern.model.plan import FIRST_TOKENS, Drafting, Plan
+from tritonkern.model.reader import Reader
+from tritonkern.model.warmup import model_launches
 from tritonkern.proving.cases import REAL
 from tritonkern.proving.machine_code import RATES, SIMDS, Code, read_code
 from tritonkern.proving.matmul_cases import DECODE, PREFILL
@@ -14,9 +19,7 @@ from tritonkern.proving.op_checks import all_cases
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.compiling import compile_launch, precompile, variant
-from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.launch import Launch
-from tritonkern.runtime.primitives import INTERPRETED
 
 LEAST_MATRIX_SHARE = 0.75
 # The formats of 4, 5, 6 and 8 bits. The others are reported, and have no target for speed.
@@ -52,10 +55,22 @@ def op_samples(card: Card, everything: bool) -> Iterator[Sample]:
             yield Sample(case.label, "matmul-support" if supports else case.role, launch)
 
 
+def model_samples(file: ModelFile, card: Card) -> Iterator[Sample]:
+    """What loading `file` would compile for its trunk, on a card with room for anything."""
+    reader = Reader(file, torch.device("meta"), torch.bfloat16)
+    context = reader.settings.count("context_length")
+    plan = Plan(
+        reader.device, build_network(reader), [], Drafting("not inspected"), slots=1, context=context,
+        first_capacity=min(context, FIRST_TOKENS), room=1 << 60, weight_bytes=0, state_bytes=0, reserved_bytes=0,
+        cache_bytes_per_token=0, scratch_bytes_per_token=1,
+    )  # fmt: skip
+    for launch in model_launches(plan, card):
+        tile = "x".join(str(launch.options[name]) for name in ("TOKENS", "ROWS", "DEPTH") if name in launch.options)
+        yield Sample(f"{file.name}, tile {tile}" if launch.kernel is multiply_tiles else file.name, "model", launch)
+
+
 def select(samples: Iterable[Sample], card: Card, names: str, roles: list[str], formats: list[str]) -> list[Sample]:
     """The first sample of each compiled variant that passes the filters. An empty filter passes everything."""
-    if INTERPRETED:
-        raise DeviceError("TRITON_INTERPRET is set, so kernels are not compiled: unset it")
     firsts: dict[Hashable, Sample] = {}
     for sample in samples:
         if names in sample.name and (not roles or sample.role in roles) and (not formats or sample.format in formats):

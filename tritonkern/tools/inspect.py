@@ -7,16 +7,24 @@ from typing import Any
 import triton
 from tabulate import tabulate
 
-from tritonkern.proving.inspection import inspect, op_samples, select
+from tritonkern.model.file import open_model
+from tritonkern.proving.inspection import inspect, model_samples, op_samples, select
 from tritonkern.proving.machine_code import RATES
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.errors import DeviceError
+from tritonkern.runtime.primitives import INTERPRETED
+from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.tools.options import say
+
+PUBLISHED = ("nemotron-super", "nemotron-nano", "qwen-27b")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, choices=list(RATES), metavar="ARCH", help=", ".join(RATES))
-    parser.add_argument("--all", action="store_true", help="every format at every tile and on every path")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("model", nargs="?", help="a GGUF file: inspect the kernels that it needs")
+    what.add_argument("--all", action="store_true", help="every format at every tile and on every path, and 3 models")
     parser.add_argument("--name", default="", metavar="TEXT", help="only the rows whose name has this text")
     parser.add_argument("--role", nargs="+", default=[], help="only these roles, such as prefill-matmul or scan")
     parser.add_argument("--format", nargs="+", default=[], type=str.upper, help="only these formats, such as Q4_K")
@@ -25,13 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     card, formats = CARDS[options.target], [format_of(name).type.name for name in options.format]
-    samples = list(op_samples(card, options.all))
+    if INTERPRETED:
+        raise DeviceError("TRITON_INTERPRET is set, so kernels are not compiled: unset it")
+    if options.model:
+        samples = list(model_samples(open_model(options.model), card))
+    else:
+        samples = list(op_samples(card, options.all))
+        for preset in PUBLISHED if options.all else ():
+            samples += model_samples(synthetic_model(preset), card)
     chosen = select(samples, card, options.name, options.role, formats)
     if not chosen:
         raise ValueError(f"no kernel passes the filters; the roles are {', '.join(sorted({s.role for s in samples}))}")
     rows = inspect(chosen, card)
     if options.json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps(rows, indent=2, default=str))
     else:
         print(tabulate(map(_columns, rows), "keys", "github", disable_numparse=True))
     missing = sum(bool(row["missed"]) for row in rows)
