@@ -1,5 +1,6 @@
 """Compiles candidate kernels, each in a process of its own, since an odd tile can crash or stall the compiler."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -15,6 +16,7 @@ from tritonkern.runtime.launch import Launch
 
 
 def _compile(launch: Launch, card: Card) -> None:
+    gc.freeze()  # collecting the parent's garbage could call the GPU driver, which a forked process must not
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a failed compile prints the whole module
     kernel = compile_launch(launch, card)
     spills = card.backend == "hip" and spilled_registers(kernel) > 0
