@@ -50,7 +50,7 @@ def path(tmp_path, monkeypatch):
 def test_version_1_of_the_tuning_file_is_used(path):
     path.write_bytes((FROZEN / "tuning.json").read_bytes())
     read_tuning(path)
-    dense, routed = Product(1, 1, 0, 4096, 4096, "f16"), Product(4096, 2, 8, 4096, 4096, "f16")
+    dense, routed = Product(1, 1, 0, 4096, 4096, "f16"), Product(384, 2, 8, 4096, 4096, "f16")
     for product in (dense._replace(tokens=tokens) for tokens in range(1, 65)):
         tokens = choose(CARD, product, None)[0].tokens
         assert choose(CARD, product, None, Type.Q4_K) == (Tile(tokens, 64, 128, 4, 3, 4, 0, 16), Split(parts=4))
@@ -70,7 +70,7 @@ def test_version_1_of_the_tuning_file_is_used(path):
 
 def test_a_tuning_file_cannot_change_the_tokens_of_a_routed_tile(path):
     tuning.write_tuning(CARD, {"Q4_K 8x4096x4096 tile 128": tuning.Tuned({"tokens": 32, "rows": 16})})
-    assert choose(CARD, Product(4096, 2, 8, 4096, 4096, "f16"), None, Type.Q4_K)[0][:2] == (128, 16)
+    assert choose(CARD, Product(384, 2, 8, 4096, 4096, "f16"), None, Type.Q4_K)[0][:2] == (128, 16)
 
 
 def test_another_triton_has_its_own_file(path, monkeypatch):

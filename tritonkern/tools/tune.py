@@ -21,8 +21,11 @@ from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.tools.check import add_temperature
 from tritonkern.tools.options import add_device, positive, say
 
-# Presets, and how many of their layers. The interpreter gets one small block.
-DEFAULT_MODELS = {"cuda": {"qwen-27b": 4, "nemotron-super": 8}, "cpu": {"mamba2-tiny": 1}}
+# Presets, and how many of their layers: all, or for the interpreter one.
+DEFAULT_MODELS: dict[str, dict[str, int | None]] = {
+    "cuda": {"qwen-27b": None, "nemotron-super": None},
+    "cpu": {"mamba2-tiny": 1},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
