@@ -6,7 +6,8 @@ from tritonkern.delta import delta_scan, delta_step
 from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
 from tritonkern.matmul import Experts, matmul, moe_block, moe_matmul
 from tritonkern.model.generation import Generation
-from tritonkern.model.loading import Model, load
+from tritonkern.model.loading import load
+from tritonkern.model.model import Conversation, Model
 from tritonkern.modules import (
     QuantEmbedding,
     QuantExperts,
@@ -21,6 +22,7 @@ from tritonkern.quant import QuantWeight, dequantize, embed
 from tritonkern.ssd import ssd_scan, ssd_step
 
 __all__ = [
+    "Conversation",
     "Experts",
     "Generation",
     "Model",

@@ -34,9 +34,11 @@ def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -
     if decoding:
         # One sequence should fill the card.
         splits = min(ceil_pow2(max(2 * card.units // kv_heads, 2)), MOST_SPLITS)
+        if card.family == "hopper":
+            return AttentionTile(16, 64, min(splits, 32) if wide else splits, 4, 3)
         return AttentionTile(16, keys, splits, 4, 2 if card.backend == "cuda" else 1)
     if card.family == "hopper":
-        return AttentionTile(128, 32 if wide else 128, 1, 8, 3)
+        return AttentionTile(128, 64, 1, 8, 2) if wide else AttentionTile(128, 128, 1, 8, 3)
     if card.family == "cdna":
         return AttentionTile(128, 16 if wide else 32 if padded_dim > 64 else 64, 1, 8 if wide else 4, 1)
     if card.family == "rdna":

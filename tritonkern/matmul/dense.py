@@ -42,7 +42,8 @@ def _launch(
     if plain and prefers_vendor_gemm(card, product.tokens, rows * columns):
         return x.contiguous() @ expand(data, None, ggml_type, rows, columns, dtype).T
     out, inputs = _allocate(x, scales, data, ggml_type, rows, dtype), Rows(x.reshape(-1, columns), scales)
-    multiply(card, prepare(inputs, card, path), data, ggml_type, out.view(-1, rows), *choose(card, product, stream_k))
+    tile, split = choose(card, product, stream_k, ggml_type)
+    multiply(card, prepare(inputs, card, path), data, ggml_type, out.view(-1, rows), tile, split)
     return out
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from tritonkern.matmul.loop import accumulate
 from tritonkern.matmul.routing import Routes
 from tritonkern.matmul.rows import MAX_NORM, Operand
-from tritonkern.matmul.stream_k import SHORTEST_STEP, Split, contributors, divide, shared_tiles
+from tritonkern.matmul.stream_k import Split, contributors, divide, shared_tiles
 from tritonkern.matmul.tiles import Tile
 from tritonkern.quant.decode import PANEL, open_rows
 from tritonkern.quant.layout import layout_of
@@ -98,8 +98,6 @@ def _finish(
         scale = tl.load(x_scales + slot // share)
         total *= scale[None, :]
     total = activate(total, ACTIVATION)
-    if gates is not None:
-        total *= tl.load(gates + place, mask, other=0.0).to(tl.float32)
     if reach is not None:
         bound = tl.load(reach + tl.maximum(expert, 0)) / MAX_NORM
         for _ in tl.static_range(POWER):
@@ -107,6 +105,8 @@ def _finish(
         bound = tl.maximum(bound, 1e-37)
         total *= (1 / bound)[None, :]
         tl.store(out_scales + slot, bound, filled)
+    if gates is not None:
+        total *= tl.load(gates + place, mask, other=0.0).to(tl.float32)
     tl.store(out + place, narrow(tl.where(expert < 0, 0.0, total), out.dtype.element_ty), mask)
 
 
@@ -145,8 +145,7 @@ def multiply_tiles(
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
     await_inputs()
-    STEP: tl.constexpr = max(DEPTH, SHORTEST_STEP)
-    program, steps, panels = tl.program_id(0), tl.cdiv(columns, STEP), tl.cdiv(rows, PANEL)
+    program, steps, panels = tl.program_id(0), tl.cdiv(columns, DEPTH), tl.cdiv(rows, PANEL)
     token_tiles, row_tiles = _token_tiles(table, slots, TOKENS), tl.cdiv(rows, ROWS)
     if partials is None:
         turns = (program < token_tiles * row_tiles).to(tl.int32)
@@ -172,9 +171,8 @@ def multiply_tiles(
         source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
-        begin_column, end_column = first_step * STEP, tl.minimum(end_step * STEP, columns)
         total = accumulate(
-            at, x, blocks, source, filled, slots // share, begin_column, end_column, LAYOUT, DEPTH, TAIL, STAGES, SLICES
+            at, x, blocks, source, filled, slots // share, first_step, end_step, LAYOUT, DEPTH, TAIL, STAGES, SLICES
         )
         if partials is not None and turn >= rounds:
             tl.store(_partial(partials, program + shared, token, ROWS, TOKENS), total, filled[None, :])
@@ -236,7 +234,7 @@ def multiply(
         return
     order, table, token_tiles = routes or (None, None, ceil_div(slots, tile.tokens))
     tiles = token_tiles * ceil_div(rows, tile.rows)
-    steps = ceil_div(columns, max(tile.depth, SHORTEST_STEP.value))
+    steps = ceil_div(columns, tile.depth)
     parts = split.parts and ceil_div(steps, ceil_div(steps, split.parts))  # so that none is empty
     programs = split.programs or tiles * max(parts, 1)
     shared = min(tiles, programs) if routes or split.parts else tiles % programs
@@ -246,28 +244,10 @@ def multiply(
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
     common = result, partials, order, table, slots, slots // len(x.values), rows, programs, parts
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}
-    loop = {
-        "LAYOUT": layout_of(ggml_type),
-        "DEPTH": tile.depth,
-        "TAIL": columns % tile.depth != 0,
-        "STAGES": tile.stages,
-        "SLICES": tile.slices,
-        "RUN": tile.run,
-    }
-    weight = kernel_operand(data, ggml_type, columns)
-    launch(
-        multiply_tiles,
-        card,
-        (programs,),
-        weight,
-        x.values,
-        x.blocks,
-        *common,
-        columns,
-        **shape,
-        **loop,
-        **tile.options(card),
-    )
+    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "RUN": tile.run, **tile.options(card)}
+    loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0}
+    operands = kernel_operand(data, ggml_type, columns), x.values, x.blocks
+    launch(multiply_tiles, card, (programs,), *operands, *common, columns, **shape, **loop)
     if partials is not None:
         grid = (shared, ceil_div(min(tile.tokens, slots), SUM_TOKENS))
         launch(sum_partials, card, grid, *common, steps, **shape, BLOCK=SUM_TOKENS)

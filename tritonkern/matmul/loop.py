@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tritonkern.quant.decode import byte_codes, counting, exact_weights, half_weights, normalising_factors, scales
+from tritonkern.quant.pairs import has_ptx
 from tritonkern.runtime.primitives import dot, fma
 
 BIAS = tl.constexpr(1.5 * 2**23)
@@ -52,14 +53,14 @@ def _integer_step(
 
 @triton.jit
 def _sliced(values: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
-    """[rows, depth] -> [slice, rows, place]. Each warp takes a slice of K.
-
-    Four lanes take turns of eight places. In this order a lane has a whole chunk of 32 weights, and decodes its scale
-    alone; in the natural order all four would decode every scale.
-    """
+    """[rows, depth] -> [slice, rows, place]. Each warp takes a slice of K, in the order that suits the card's lanes."""
     ROWS: tl.constexpr = values.shape[0]
-    PLACES: tl.constexpr = values.shape[1] // SLICES
-    return values.reshape(ROWS, SLICES, PLACES // 128, 4, 4, 8).permute(1, 0, 2, 4, 3, 5).reshape(SLICES, ROWS, PLACES)
+    DEPTH: tl.constexpr = values.shape[1]
+    if has_ptx():  # undo Triton's own reordering for mma, so that ldmatrix reads both operands as they lie
+        values = values.reshape(ROWS, DEPTH // 32, 2, 8, 2).permute(0, 1, 3, 2, 4)
+    else:  # four lanes take turns of eight: give each a whole chunk, to read from memory and scale by itself
+        values = values.reshape(ROWS, DEPTH // 128, 4, 4, 8).permute(0, 1, 3, 2, 4)
+    return values.reshape(ROWS, SLICES, DEPTH // SLICES).permute(1, 0, 2)
 
 
 @triton.jit
@@ -81,17 +82,16 @@ def accumulate(
     source: tl.tensor,
     filled: tl.tensor,
     sources: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows at `at`, rows `source` of x], over columns `begin` to `end`. x has `sources` rows."""
+    """float32 [weight rows at `at`, rows `source` of x], over steps of DEPTH columns. x has `sources` rows."""
     factor, columns = normalising_factors(at), at[4]
-    first_step, end_step = begin // DEPTH, tl.cdiv(end, DEPTH)
     ROWS: tl.constexpr = factor.shape[0]
     column = tl.arange(0, DEPTH)[:, None]
     total = tl.zeros((ROWS, source.shape[0]), tl.float32)

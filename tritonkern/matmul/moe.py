@@ -42,7 +42,8 @@ class _Routed:
         hidden: Hidden = Hidden(),  # noqa: B008
     ) -> Tensor:
         product = Product(len(self.ids), self.ids.shape[1], self.experts, rows, x.values.shape[1], self.path)
-        out, (tile, split) = data.new_empty((self.slots, rows), dtype=dtype), choose(self.card, product, self.stream_k)
+        tile, split = choose(self.card, product, self.stream_k, ggml_type)
+        out = data.new_empty((self.slots, rows), dtype=dtype)
         self.routes = self.routes or route(self.card, self.ids, self.experts, tile.tokens)
         multiply(self.card, x, data, ggml_type, out, tile, split, self.routes, hidden)
         return out

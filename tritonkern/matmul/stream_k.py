@@ -15,8 +15,6 @@ import triton
 import triton.language as tl
 
 SWITCH = "TRITONKERN_STREAM_K"
-# K is shared out in steps of at least this many columns, so tiles of any smaller depth cut it at the same places.
-SHORTEST_STEP = tl.constexpr(128)
 
 
 class Split(NamedTuple):
@@ -44,7 +42,7 @@ def divide(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor, parts: tl.te
         pitch = span * parts
     else:
         whole, pitch = tiles // programs * programs, 0 * tiles + steps
-        span = tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 2)  # one step does not pay for its partial sum
+        span = tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 4)  # fewer steps do not pay for a partial sum
     return whole, span, pitch
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tritonkern.matmul.stream_k import Split
+from tritonkern.quant.layout import Layout, layout_of
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, ceil_pow2
 from tritonkern.runtime.tuning import Tuned, read_tuning, tuning_key
@@ -74,7 +75,7 @@ _PREFILL = {
         Tile(128, 128, 64, 4, 3, 2),
         Tile(256, 128, 64, 8, 3, 1),
     ),
-    "cdna": _CDNA,
+    "cdna": (*_CDNA, Tile(256, 128, 32, 8, 2, 1, 0, 1)),
     "rdna": _RDNA,
     "other": _CDNA,
 }
@@ -92,32 +93,34 @@ def prefers_vendor_gemm(card: Card, tokens: int, weights: int = MAX_EXPANDED) ->
     return weights <= (MAX_EXPANDED if tokens >= 1024 else ceil_pow2(tokens) << 15)
 
 
-def _sliced_tile(card: Card, product: Product) -> Tile:
-    """Every warp reads its own slice of K, which fills the card from few rows without a second kernel."""
-    hopper, busy = card.family == "hopper", product.bucket
-    small, large = (8, 16) if hopper else (16, 32)
-    tokens = small if busy.per_expert <= small else large
-    token_tiles = max(ceil_div(busy.tokens * busy.top, tokens), min(busy.tokens * busy.top, busy.experts))
-    choices = (64, 32) if hopper else (32,)
-    rows = next((rows for rows in choices if token_tiles * product.rows >= 1.9 * card.units * rows), 16)
-    return Tile(tokens, rows, 512, 4, {"hopper": 3, "rdna": 1}.get(card.family, 2), 4, 4)
+def _decode_rows(card: Card, product: Product, tokens: int, kind: str) -> int:
+    """Few rows fill the card more evenly; more rows share the cost of reading the tokens."""
+    if kind in ("float", "grid") or card.family == "rdna":  # these have no registers or shared memory for more
+        return 16
+    slots = product.bucket.tokens * product.top
+    token_tiles = max(ceil_div(slots, tokens), min(slots, product.experts))
+    per_unit = token_tiles * product.rows // card.units
+    if card.family != "hopper":
+        return 32 if per_unit >= 64 else 16
+    if product.experts and tokens < 32 and per_unit >= 192:
+        return 64
+    # At 16 rows, Triton decodes IQ4_XS through shared memory.
+    enough = 64 if product.experts else 30 if token_tiles > 1 else 496
+    return 32 if kind == "table" or per_unit >= enough else 16
 
 
-def _decode(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
-    """The order of every sum depends only on the card, the weight's shape and `stream_k`."""
+def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
+    """Each warp reads its own slice of K, which fills the card from few rows with no second kernel.
+
+    Only the tile's tokens and rows vary with the batch, and neither changes the order of a sum.
+    """
     if product.path != "f16":
         tile = _OTHER_PATHS[product.path]._replace(tokens=16)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
-    if card.family != "hopper" or product.experts or product.rows * product.columns <= 1 << 24:
-        return _sliced_tile(card, product), Split(parts=2 if stream_k else 0)
-    # Larger matrices hide a second kernel, and with wgmma 64 tokens cost little more than one.
-    if stream_k is None:
-        stream_k = product.rows < 1.9 * card.units * 64
-    if product.tokens <= 16:
-        tile = Tile(16, 64, 128, 4, 4, 4) if stream_k else Tile(16, 64, 256, 4, 3, 4)
-    else:
-        tile = Tile(ceil_pow2(product.tokens), 64, 64, 4, 5, 4)
-    return tile, Split(programs=card.units * tile.resident if stream_k else 0)
+    tokens = min(max(ceil_pow2(product.bucket.per_expert), 8 if card.family == "hopper" else 16), 32)
+    stages = {"hopper": 3, "rdna": 1}.get(card.family, 2)
+    tile = Tile(tokens, _decode_rows(card, product, tokens, layout.kind), 512, 4, stages, resident=4, slices=4)
+    return tile, Split(parts=2 if stream_k else 0)
 
 
 def _prefill_tile(card: Card, product: Product) -> Tile:
@@ -132,11 +135,17 @@ def _prefill_tile(card: Card, product: Product) -> Tile:
     # Experts get more or fewer slots than their mean, by about its square root.
     usual = product.per_expert + (1.5 * product.per_expert**0.5 if product.experts else 0)
     tiles = _PREFILL[card.family]
-    return next((tile for tile in tiles if usual <= tile.tokens), tiles[-1])
+    # Past one tile, an expert leaves half a tile empty on average, which outweighs what the largest gains until here.
+    several = tiles[-2] if product.experts and product.per_expert < 1.5 * tiles[-1].tokens else tiles[-1]
+    return next((tile for tile in tiles if usual <= tile.tokens), several if tiles[-1].tokens > 128 else tiles[-1])
 
 
-def _prefill(card: Card, product: Product, stream_k: bool | None) -> tuple[Tile, Split]:
+def _prefill(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
     tile = _prefill_tile(card, product)
+    if card.family == "rdna":
+        stream_k = bool(stream_k)  # so few compute units leave little to gain
+        if stream_k or layout.kind == "grid" or layout.codes.width < 4:  # these need more registers
+            tile = tile._replace(rows=min(tile.rows, 64))
     programs = card.units * tile.resident
     if stream_k is not None or product.experts:
         return tile, Split(programs=programs if stream_k else 0)
@@ -159,10 +168,15 @@ def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tu
     return tile, Split(programs=card.units * tile.resident) if tuned.split == 1 else Split(parts=tuned.split)
 
 
+def default_choice(card: Card, product: Product, stream_k: bool | None, ggml_type: int) -> tuple[Tile, Split]:
+    """A routed tile's `tokens` does not depend on the weight, so several weights can share routes."""
+    return (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k, layout_of(ggml_type))
+
+
 @lru_cache(maxsize=4096)
 def choose(card: Card, product: Product, stream_k: bool | None, ggml_type: int | None = None) -> tuple[Tile, Split]:
-    """A routed tile's `tokens` does not depend on the weight's rows or columns, so several weights can share routes."""
-    tile, split = (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k)
+    """The default, or what `tritonkern tune` found for this card."""
+    tile, split = default_choice(card, product, stream_k, 12 if ggml_type is None else ggml_type)
     # A tuned tile was checked for one format, with its own split.
     if ggml_type is not None and stream_k is None and product.path == "f16":
         if (tuned := read_tuning(card).get(key_of(product, ggml_type, tile))) and tuned.tile:

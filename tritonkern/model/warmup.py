@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, prefers_vendor_gemm
+from tritonkern.matmul.tiles import TOKEN_BUCKETS, prefers_vendor_gemm
 from tritonkern.model.cache import Room
-from tritonkern.model.network import Network, layer_kinds, weights_of
-from tritonkern.model.plan import MICRO_BATCHES, PADDED_LENGTHS, Plan, switched_on
+from tritonkern.model.network import layer_kinds
+from tritonkern.model.plan import PADDED_LENGTHS, Plan, switched_on
 from tritonkern.model.rounds import Drafter, Report, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.mtp.sampling import Sampling
@@ -68,17 +68,6 @@ def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
         yield from (partial(_round, rounds, *shape) for shape in _round_shapes(rounds))
 
 
-def _long_lengths(network: Network, card: Card) -> set[int]:
-    """Whether a matmul splits K depends on how its tiles fill the card, so each weight adds a length of each sort."""
-    shapes = {weight.shape for weight in weights_of([network.layers, network.head, network.output])}
-    lengths = {}
-    for rows, columns in (shape for shape in shapes if len(shape) == 2):
-        for length in range(MICRO_BATCHES[0], PADDED_LENGTHS[-1], -64):
-            tile, split = choose(card, Product(length, 1, 0, rows, columns, "f16"), None)
-            lengths[rows, columns, tile, any(split)] = length
-    return {*lengths.values(), *TOKEN_BUCKETS, *MICRO_BATCHES}
-
-
 def model_launches(plan: Plan, card: Card) -> list[Launch]:
     """One launch of each compiled variant that the model can need on `card`, found by passes on the meta device."""
     network = copy(plan.outline)
@@ -93,7 +82,7 @@ def model_launches(plan: Plan, card: Card) -> list[Launch]:
             for action in _graph_passes(rounds):
                 action()
             longest = min(rounds.runner.micro_batch, capacity)
-            for length in {min(length, longest) for length in (*PADDED_LENGTHS, *_long_lengths(network, card))}:
+            for length in {min(length, longest) for length in (*PADDED_LENGTHS, *TOKEN_BUCKETS)}:
                 if length > PADDED_LENGTHS[-1]:
                     _read(rounds, length)
                 list(rounds.runner.all_logits(rounds.positions.new_zeros(length)))

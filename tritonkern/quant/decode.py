@@ -49,6 +49,19 @@ def counting(at: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _fan_out(at: tl.tuple, words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on."""
+    ROWS: tl.constexpr = words.shape[0]
+    if COUNT > 1 and has_ptx():  # there, one lane needs them all
+        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(ROWS, 2 * words.shape[1])
+        words = _fan_out(at, both, WIDTH, COUNT // 2)
+    elif COUNT > 1:
+        shifted = words[:, :, None] >> (counting(at, COUNT) * WIDTH)[None, None, :]
+        words = shifted.reshape(ROWS, words.shape[1] * COUNT)
+    return words
+
+
+@triton.jit
 def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """[rows, n] -> [rows, COUNT], each value COUNT / n times."""
     ROWS: tl.constexpr = values.shape[0]
@@ -88,10 +101,7 @@ def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.conste
                 moved = values >> (PLANE.width << level)
                 if start & (PLANE.span << level) != 0:
                     values = moved
-        if COUNT > 1:
-            values = values[:, :, None] >> (counting(at, COUNT) * PLANE.width)[None, None, :]
-            values = values.reshape(values.shape[0], values.shape[1] * COUNT)
-        values &= (1 << PLANE.width) - 1
+        values = _fan_out(at, values, PLANE.width, COUNT) & ((1 << PLANE.width) - 1)
     if PLANE.higher is not None:
         HIGHER: tl.constexpr = PLANE.higher
         values |= _field(at, start, HIGHER, WIDTH, TAIL) << PLANE.width
@@ -199,14 +209,19 @@ def _grid_values(
     NUDGE: tl.constexpr = LAYOUT.nudge
     grid, index = at[2] + COUNTING, _field(at, start, CODES, WIDTH, TAIL)
     ROWS: tl.constexpr = index.shape[0]
-    WORDS: tl.constexpr = LAYOUT.codes.span // 4
-    words = tl.load(grid + index[:, :, None] * WORDS + tl.arange(0, WORDS)).reshape(ROWS, WIDTH // 8, 2, 1)
-    pairs = (words >> (counting(at, 2) * 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
+    # A flat list of octets gives each thread eight adjacent weights, which it then stores in one piece.
+    if CODES.span == 8:
+        both = tl.load(grid.to(tl.pointer_type(tl.int64)) + index.reshape(ROWS * WIDTH // 8))
+        words = tl.join(both.to(tl.int32), (both >> 32).to(tl.int32))
+    else:
+        first, second = tl.split(index.reshape(ROWS * WIDTH // 8, 2))
+        words = tl.join(tl.load(grid + first), tl.load(grid + second))
+    pairs = (tl.join(words, words >> 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
     if LAYOUT.signs is not None:
         signs = _field(at, start, SIGNS, WIDTH, TAIL)
         if LAYOUT.sign_bits == 7:
             signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7  # a table of the parities of 0 to 15
-        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * counting(at, 4))
+        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * tl.arange(0, 4))
         power = spread & (0x8000 * BOTH_HALVES - (1 << 32)) | FP16_1024 * BOTH_HALVES
         values = halves(pairs | power) - halves(power)
     else:
@@ -274,18 +289,25 @@ def scales(
         scale = tl.where(bits < 2, 0x200000 << (bits & 1), (bits - 1) << 23).to(tl.float32, bitcast=True)
     else:
         scale = low_half(bits).to(tl.float32)
-    minimum = low_half(bits >> 16).to(tl.float32)
-    of_scale, of_minimum = factor[:, None] * LAYOUT.unit, factor[:, None]
-    if SUBSCALE is not None:
+    minimum, factor = low_half(bits >> 16).to(tl.float32), factor[:, None]
+    if SUBSCALE is None:
+        scale, minimum = scale * factor, minimum * factor
+    else:
         bits = _field(at, start, SUBSCALE, WIDTH, TAIL)
-        scale, minimum = _repeat(scale, bits.shape[1]), _repeat(minimum, bits.shape[1])
+        GROUPS: tl.constexpr = bits.shape[1]
         if LAYOUT.has_minimum:
             HALF: tl.constexpr = SUBSCALE.width // 2
-            of_minimum *= (bits >> HALF).to(tl.float32)
-            of_scale *= (bits & ((1 << HALF) - 1)).to(tl.float32)
+            of_scale, of_minimum = (bits & ((1 << HALF) - 1)).to(tl.float32), (bits >> HALF).to(tl.float32)
+            if WIDTH >= 256:  # fewer products; in a narrower tile, Triton would pass them through shared memory
+                scale, minimum = scale * factor, minimum * factor
+            else:
+                of_scale, of_minimum = of_scale * factor, of_minimum * factor
+            minimum = _repeat(minimum, GROUPS) * of_minimum
         else:
-            of_scale = tl.fma(bits.to(tl.float32), of_scale, of_scale * -LAYOUT.subscale_zero)
-    return scale * of_scale, minimum * of_minimum
+            factor *= LAYOUT.unit
+            of_scale = tl.fma(bits.to(tl.float32), factor, factor * -LAYOUT.subscale_zero)
+        scale = _repeat(scale, GROUPS) * of_scale
+    return scale, minimum
 
 
 @triton.jit
@@ -322,7 +344,7 @@ def exact_weights(
 def normalising_factors(at: tl.tuple) -> tl.tensor:
     """The power of two that brings each row into fp16's normal range. MI200 matrix units flush subnormals."""
     panels, row, _, offsets, _, run = at
-    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int8))
+    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int16))
     return power_of_two(-tl.load((exponents + row)[:, None] + run[None, :]).to(tl.int32)).reshape(
         row.shape[0] * run.shape[0]
     )

@@ -1,6 +1,6 @@
 """How a weight lies in GPU memory. The layout is derived from the format's record.
 
-Rows are grouped in panels of 16. A panel is one run of 32-bit words: a plane for each field, then an int8 exponent
+Rows are grouped in panels of 16. A panel is one run of 32-bit words: a plane for each field, then an int16 exponent
 for each row. A field whose width is no power of two takes several planes; Q5_0's codes take one of 4 bits and one of 1.
 
 Inside a plane, a row's words are cut into chunks: the words of 32 weights, or one word if that covers more. The order
@@ -21,7 +21,7 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2
 
 PANEL = 16
 CHUNK = 32
-EXPONENT_WORDS = 8  # half of them pad the panel to whole 32-byte sectors
+EXPONENT_WORDS = PANEL // 2
 COUNTING = 32  # a format's constants start with the integers below this
 # A minimum is stored in the bits above its scale, so that one load fetches both.
 PARTNERS = {"scale": "minimum", "subscale": "subminimum"}

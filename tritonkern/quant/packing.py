@@ -80,7 +80,7 @@ def _exponents(blocks: Tensor, fields: dict[str, Tensor], form: Format) -> Tenso
         if "minimum" in fields:
             bounds += group_factors(fields, form, "minimum").abs()
     exponents = torch.frexp(bounds.nan_to_num(0, 0).amax(1)).exponent - 15
-    return exponents.clamp(-126, 126).to(torch.int8)
+    return exponents.clamp(-126, 126).to(torch.int16)
 
 
 def _pack_rows(blocks: Tensor, form: Format, columns: int) -> Tensor:
@@ -94,7 +94,7 @@ def _pack_rows(blocks: Tensor, form: Format, columns: int) -> Tensor:
             planes.append(_to_plane(values, plane, columns))
             values = values >> plane.width if plane.higher else values
     exponents = _exponents(blocks, fields, form).view(-1, PANEL).view(torch.int32)
-    return torch.cat([*planes, pad(exponents, (0, EXPONENT_WORDS - PANEL // 4))], 1)
+    return torch.cat([*planes, exponents], 1)
 
 
 def _unpack_rows(panels: Tensor, form: Format, columns: int) -> Tensor:
