@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritonkern.matmul.stream_k import Split
-from tritonkern.matmul.tiles import Product, Tile, choose
+from tritonkern.matmul.tiles import Product, Tile, choose, default_choice
 from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.proving.baseline import Baseline
 from tritonkern.proving.report import Report
@@ -52,7 +52,7 @@ def test_version_1_of_the_tuning_file_is_used(path):
     read_tuning(path)
     dense, routed = Product(1, 1, 0, 4096, 4096, "f16"), Product(384, 2, 8, 4096, 4096, "f16")
     for product in (dense._replace(tokens=tokens) for tokens in range(1, 65)):
-        tokens = choose(CARD, product, None)[0].tokens
+        tokens = default_choice(CARD, product, None, Type.Q4_K)[0].tokens
         assert choose(CARD, product, None, Type.Q4_K) == (Tile(tokens, 64, 128, 4, 3, 4, 0, 16), Split(parts=4))
     for product in (dense._replace(tokens=tokens) for tokens in (1025, 16384)):
         assert choose(CARD, product, None, Type.Q4_K) == (Tile(256, 64, 32, 8, 1, 3, 0, 1), Split(programs=312))
@@ -65,7 +65,7 @@ def test_version_1_of_the_tuning_file_is_used(path):
         (CARD, dense._replace(tokens=1024), None, Type.Q4_K),
         (CARDS["gfx1151"], dense, None, Type.Q4_K),
     ):
-        assert choose(card, product, stream_k, ggml_type) == choose(card, product, stream_k)
+        assert choose(card, product, stream_k, ggml_type) == default_choice(card, product, stream_k, ggml_type)
 
 
 def test_a_tuning_file_cannot_change_the_tokens_of_a_routed_tile(path):

@@ -36,14 +36,14 @@ def telling_lengths(network, card, longest):
 
     So are the neighbours of the lengths at which a matmul's input or output reaches 2 GiB, and a ladder of odd ones.
     """
-    products = {Product(0, 1, 0, *network.output.shape, "f16")}
+    products = {Product(0, 1, 0, *network.output.shape, "f16"): network.output.ggml_type}
     for layer in network.layers:
         for w in weights_of(layer.block):
             routing = (layer.block.routing.top, w.shape[0]) if len(w.shape) == 3 else (1, 0)
-            products.add(Product(0, *routing, *w.shape[-2:], "f16"))
+            products[Product(0, *routing, *w.shape[-2:], "f16")] = w.ggml_type
     classes = {}
     for length in range(1, longest + 1):
-        choices = (choose(card, product._replace(tokens=length), None) for product in products)
+        choices = (choose(card, each._replace(tokens=length), None, kind) for each, kind in products.items())
         classes.setdefault(tuple((tile, any(split)) for tile, split in choices), []).append(length)
     widths = {size * each.top * width for each in products for width in (each.rows, each.columns) for size in (2, 4)}
     lengths = {

@@ -11,12 +11,15 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.model.variants import resized
+from tritonkern.matmul import matmul, moe_matmul
 from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, key_of
 from tritonkern.proving import search, trials
+from tritonkern.proving.cases import Inputs
 from tritonkern.proving.health import Health
 from tritonkern.proving.jobs import model_jobs, weight_jobs
 from tritonkern.runtime import tuning
 from tritonkern.runtime.card import CARDS, describe
+from tritonkern.runtime.launch import recording
 from tritonkern.runtime.tuning import Tuned
 from tritonkern.timing.check import CheckError
 from tritonkern.timing.synthetic import synthetic_model, write_gguf
@@ -58,7 +61,7 @@ def test_each_length_of_a_model_has_a_job():
     assert [job.key for job in jobs if job.product.rows == 131072] == ["Q6_K 131072x4096 decode"]
     for product in Product(1, 1, 0, 18560, 4096, "f16"), Product(1, 22, 512, 2688, 1024, "f16"):
         for sized in (product._replace(tokens=tokens) for tokens in range(1, TOKEN_BUCKETS[-1], 37)):
-            assert key_of(sized, Type.Q4_K, choose(card, sized, None)[0]) in keys
+            assert key_of(sized, Type.Q4_K, choose(card, sized, None, Type.Q4_K)[0]) in keys
     assert keys.index("Q4_K 18560x4096 tokens 2048") < keys.index("Q4_K 18560x4096 tokens 128")
 
 
@@ -77,6 +80,17 @@ def test_the_winner_is_stored_and_chosen(device, marked_wins):
     choices = {choose(describe(device), DENSE._replace(tokens=tokens), None, Type.Q4_0) for tokens in range(1, 65)}
     ((tile, _),) = {(tile._replace(tokens=0), split) for tile, split in choices}
     assert tile.resident == 7
+
+
+@pytest.mark.parametrize("experts", [(), (2,)], ids=["dense", "routed"])
+def test_the_ops_use_the_tuning_file(experts):
+    card, inputs = CARDS["gfx90a"], Inputs(torch.device("meta"))
+    tuning.write_tuning(card, {f"Q4_0 {'2x' * len(experts)}64x128 decode": Tuned({"stages": 5})})
+    choose.cache_clear()
+    x, w, ids = inputs.halves(3, 128), inputs.weight(Type.Q4_0, *experts, 64, 128), inputs.choices(2, 3, 1)
+    with recording(card) as launches:
+        moe_matmul(x, w, ids) if experts else matmul(x, w)
+    assert launches[-1].options["STAGES"] == 5
 
 
 def skips_rows(out, run):
@@ -162,7 +176,6 @@ def test_the_screen_survives_a_tile_that_spills_overflows_or_does_not_compile(re
 
 if __name__ == "__main__":
     from tritonkern.proving.screening import Screen
-    from tritonkern.runtime.launch import recording
 
     card = CARDS["gfx1151"]
     trials.describe = lambda device: card

@@ -7,7 +7,15 @@ from typing import NamedTuple
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from tritonkern.matmul.tiles import DECODE_TOKENS, TOKEN_BUCKETS, Product, choose, key_of, path_of, prefers_vendor_gemm
+from tritonkern.matmul.tiles import (
+    DECODE_TOKENS,
+    TOKEN_BUCKETS,
+    Product,
+    default_choice,
+    key_of,
+    path_of,
+    prefers_vendor_gemm,
+)
 from tritonkern.model.blocks.feed_forward import Mixture
 from tritonkern.model.building import build_network
 from tritonkern.model.file import ModelFile
@@ -38,7 +46,8 @@ def weight_jobs(card: Card, ggml_type: Type, product: Product, most_tokens: int)
     for tokens in (tokens for tokens in TOKEN_BUCKETS if tokens <= max(most_tokens, DECODE_TOKENS)):
         if product.experts or not prefers_vendor_gemm(card, tokens, product.rows * product.columns):
             sized = product._replace(tokens=tokens)
-            spans.setdefault(key_of(sized, ggml_type, choose(card, sized, None)[0]), []).append(tokens)
+            tile, _ = default_choice(card, sized, None, ggml_type)
+            spans.setdefault(key_of(sized, ggml_type, tile), []).append(tokens)
     (key, counts), *prefills = spans.items()
     yield Job(key, ggml_type, product._replace(tokens=DRAFT_TOKENS), tuple(counts))
     for key, counts in reversed(prefills):

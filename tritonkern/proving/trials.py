@@ -10,7 +10,7 @@ from tritonkern.matmul.kernel import multiply
 from tritonkern.matmul.routing import Routes, route
 from tritonkern.matmul.rows import Rows, prepare
 from tritonkern.matmul.stream_k import Split
-from tritonkern.matmul.tiles import Tile, choose, with_tuning
+from tritonkern.matmul.tiles import Tile, default_choice, with_tuning
 from tritonkern.proving.cases import Inputs
 from tritonkern.proving.jobs import Job
 from tritonkern.quant.packing import pack
@@ -53,7 +53,7 @@ class Trial:
     def __init__(self, weights: Weights, tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         job, device = weights.job, weights.device
         self.weights, self.card, self.product = weights, describe(device), job.product._replace(tokens=tokens)
-        self.default = choose(self.card, self.product, None)
+        self.default = default_choice(self.card, self.product, None, job.ggml_type)
         inputs, most, experts = Inputs(device), max(job.counts), self.product.experts
         self.x = inputs.halves(most, self.product.columns)[:tokens]
         self.operand = prepare(Rows(self.x, None), self.card, "f16")
