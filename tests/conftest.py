@@ -20,6 +20,7 @@ def pytest_configure(config):
     on_gpu = config.getoption("--gpu")
     # Triton reads this when a kernel is defined, so it is set before tritonkern is imported.
     os.environ["TRITON_INTERPRET"] = "0" if on_gpu else "1"
+    os.environ["TRITONKERN_TUNING_DIR"] = os.devnull  # so that the tests see the default tiles
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if on_gpu and not torch.cuda.is_available():

@@ -23,7 +23,7 @@ from bench.operations import products, recurrences, shapes
 from bench.operations.measuring import Case, Ceilings, graph_seconds, measure_ceilings, plain_seconds
 from bench.peers.ggml import Ggml
 from tritonkern.runtime.card import describe
-from tritonkern.runtime.compiling import distinct, precompile
+from tritonkern.runtime.compiling import load_ahead
 from tritonkern.runtime.discovery import choose_device
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.launch import recording
@@ -73,9 +73,7 @@ def _compile_ahead(options: argparse.Namespace) -> None:
     with recording(card) as launches:
         for case in _cases(argparse.Namespace(**vars(options) | {"device": torch.device("meta")}), None):
             case.run(0)
-    launches = distinct(launches, card)
-    for _ in tqdm(precompile(launches, card), "Compiling kernels", len(launches), leave=False, disable=None):
-        pass
+    load_ahead(launches, card)
 
 
 def _measure(case: Case, ceilings: Ceilings, options: argparse.Namespace) -> Row:

@@ -101,7 +101,7 @@ def test_a_run_that_dies_leaves_its_report(check, two_ops, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(activations, "launch", interrupt)
-    monkeypatch.setattr(op_checks, "compile_cases", lambda *_: None)
+    monkeypatch.setattr(op_checks, "_compile_cases", lambda *_: None)
     status, report, *_ = check()
     assert (status, report.finished, report.named(PASS)) == (130, False, ["ssd_scan"])
     assert check("--show", "tritonkern-check.json")[0] == 1

@@ -244,8 +244,12 @@ def multiply(
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
     common = result, partials, order, table, slots, slots // len(x.values), rows, programs, parts
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}
-    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "RUN": tile.run, **tile.options(card)}
-    loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0}
+    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "RUN": tile.run}
+    loop |= {
+        "LAYOUT": layout_of(ggml_type),
+        "TAIL": columns % tile.depth != 0,
+        **tile.options(card, x.blocks is not None),
+    }
     operands = kernel_operand(data, ggml_type, columns), x.values, x.blocks
     launch(multiply_tiles, card, (programs,), *operands, *common, columns, **shape, **loop)
     if partials is not None:

@@ -36,10 +36,10 @@ class Tile(NamedTuple):
     slices: int = 0
     run: int = 16
 
-    def options(self, card: Card) -> dict[str, Any]:
+    def options(self, card: Card, integers: bool = False) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
-        if card.family == "cdna":  # one instruction for every tile, with 8 values of K to a lane
-            options |= {"matrix_instr_nonkdim": 16, "kpack": 2}
+        if card.family == "cdna":  # one instruction for every tile; a step of int8 is too shallow to pack two
+            options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if integers else 2}
         return options
 
 
@@ -79,7 +79,7 @@ _PREFILL = {
     "rdna": _RDNA,
     "other": _CDNA,
 }
-_OTHER_PATHS = {"f32": Tile(16, 16, 32, 2, 2, 4), "q8_1": Tile(64, 64, 32, 4, 2, 2)}
+_OTHER_PATHS = {"f32": Tile(16, 16, 32, 2, 2, 4), "q8_1": Tile(32, 64, 32, 4, 2, 2)}
 
 
 def path_of(activations: str | None, rows: int) -> str:
@@ -117,9 +117,11 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
     if product.path != "f16":
         tile = _OTHER_PATHS[product.path]._replace(tokens=16)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
-    tokens = min(max(ceil_pow2(product.bucket.per_expert), 8 if card.family == "hopper" else 16), 32)
-    stages = {"hopper": 3, "rdna": 1}.get(card.family, 2)
+    fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
+    tokens = min(max(ceil_pow2(product.bucket.per_expert), fewest), most)
     tile = Tile(tokens, _decode_rows(card, product, tokens, layout.kind), 512, 4, stages, resident=4, slices=4)
+    if card.family == "rdna" and layout.kind == "grid":  # a slice's table lookups would spill
+        tile = Tile(tokens, 64, 128, 4, 1, resident=4, run=1)
     return tile, Split(parts=2 if stream_k else 0)
 
 
@@ -142,12 +144,14 @@ def _prefill_tile(card: Card, product: Product) -> Tile:
 
 def _prefill(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
     tile = _prefill_tile(card, product)
+    needs_registers = card.backend == "hip" and layout.kind == "float"
     if card.family == "rdna":
         stream_k = bool(stream_k)  # so few compute units leave little to gain
-        if stream_k or layout.kind == "grid" or layout.codes.width < 4:  # these need more registers
-            tile = tile._replace(rows=min(tile.rows, 64))
+        needs_registers |= stream_k or layout.kind == "grid" or layout.codes.width < 4
+    if needs_registers:
+        tile = tile._replace(rows=min(tile.rows, 64))
     programs = card.units * tile.resident
-    if stream_k is not None or product.experts:
+    if stream_k is not None or product.experts or product.rows > 8 * programs * tile.rows:
         return tile, Split(programs=programs if stream_k else 0)
     # Sharing saves the idle part of the last wave, and costs about 4% and the partial sums. A program for each tile
     # shares nothing, and needs no second variant of the kernel.
@@ -174,11 +178,11 @@ def default_choice(card: Card, product: Product, stream_k: bool | None, ggml_typ
 
 
 @lru_cache(maxsize=4096)
-def choose(card: Card, product: Product, stream_k: bool | None, ggml_type: int | None = None) -> tuple[Tile, Split]:
+def choose(card: Card, product: Product, stream_k: bool | None, ggml_type: int) -> tuple[Tile, Split]:
     """The default, or what `tritonkern tune` found for this card."""
-    tile, split = default_choice(card, product, stream_k, 12 if ggml_type is None else ggml_type)
+    tile, split = default_choice(card, product, stream_k, ggml_type)
     # A tuned tile was checked for one format, with its own split.
-    if ggml_type is not None and stream_k is None and product.path == "f16":
+    if stream_k is None and product.path == "f16":
         if (tuned := read_tuning(card).get(key_of(product, ggml_type, tile))) and tuned.tile:
             return with_tuning(card, product, tile, tuned)
     return tile, split

@@ -11,7 +11,7 @@ from tritonkern.matmul.tiles import DECODE_TOKENS
 from tritonkern.model.cache import Room, Step
 from tritonkern.model.graphs import Graphs
 from tritonkern.model.network import Network
-from tritonkern.model.plan import PADDED_LENGTHS, Plan
+from tritonkern.model.plan import PADDED_LENGTHS, Plan, switched_on
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
 from tritonkern.runtime.errors import TooLargeError
 
@@ -36,7 +36,8 @@ class Runner:
         self.lengths, self.rewinds = [0] * plan.slots, [0] * plan.slots
         self.unsettled: set[int] = set()
         self.largest_micro_batch: int | None = None
-        self.graphs = Graphs(network.device) if network.device.type == "cuda" else None
+        captures = network.device.type == "cuda" and not switched_on("TRITONKERN_NO_GRAPHS")
+        self.graphs = Graphs(network.device) if captures else None
         self.padded_lengths = () if network.device.type == "cpu" else PADDED_LENGTHS
         # What a prompt's pass reads, at the addresses that its graph holds.
         self._slot, self._bounds, self._padded = (

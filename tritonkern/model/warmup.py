@@ -16,7 +16,7 @@ from tritonkern.model.rounds import Drafter, Report, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.mtp.sampling import Sampling
 from tritonkern.runtime.card import Card, describe
-from tritonkern.runtime.compiling import distinct, precompile
+from tritonkern.runtime.compiling import distinct, load_ahead
 from tritonkern.runtime.launch import Launch, recording
 
 # Graphs differ by whether a sample is filtered. The settings themselves stay on the device.
@@ -94,11 +94,8 @@ def warm_up(rounds: Rounds, progress: bool) -> None:
     """Compile on every core, load the code onto the GPU, capture the graphs, and time each kind of round."""
     device, card = rounds.runner.plan.device, describe(rounds.runner.plan.device)
     bar = partial(tqdm, leave=False, disable=None if progress else True)
-    launches = model_launches(rounds.runner.plan, card)
     with torch.cuda.device(device):
-        for launch in bar(precompile(launches, card), "Compiling kernels", len(launches)):
-            # Indexing a compiled kernel by a grid builds its launcher and loads it.
-            launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)[1, 1, 1]
+        load_ahead(model_launches(rounds.runner.plan, card), card, progress)
     prepare_graphs(rounds, card, bar)
 
 

@@ -1,7 +1,6 @@
 """Runs every op against its float64 reference."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from tqdm import tqdm
-from triton.runtime import driver
 
 from tritonkern.matmul.rows import Rows
 from tritonkern.proving.cases import Case, Inputs, Sizes
@@ -21,7 +19,7 @@ from tritonkern.proving.report import Result, at_most, attempt
 from tritonkern.quant import QuantWeight
 from tritonkern.ref.accuracy import relative_error
 from tritonkern.runtime.card import describe
-from tritonkern.runtime.compiling import compile_launch, distinct, precompile
+from tritonkern.runtime.compiling import load_ahead
 
 
 def all_cases(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
@@ -58,21 +56,16 @@ def check_case(case: Case) -> Iterator[Result]:
     yield at_most(case.label, max(_error(*pair, case.per_row) for pair in pairs), case.tolerance)
 
 
-def compile_cases(device: torch.device, sizes: Sizes, everything: bool) -> None:
-    """Fill Triton's caches on every core. Triton 3.6 also builds a launcher in C for each signature."""
+def _compile_cases(device: torch.device, sizes: Sizes, everything: bool) -> None:
     card, cases = describe(device), all_cases(torch.device("meta"), sizes, everything)
-    launches = distinct((launch for case in cases for launch in case.launches(card)), card)
-    build_launcher = driver.active.launcher_cls
-    with ThreadPoolExecutor() as builders:
-        for launch in tqdm(precompile(launches, card), "Compiling kernels", len(launches), leave=False, disable=None):
-            kernel = compile_launch(launch, card)
-            builders.submit(build_launcher, kernel.src, kernel.metadata)
+    with torch.cuda.device(device):
+        load_ahead((launch for case in cases for launch in case.launches(card)), card)
 
 
 def check_ops(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Result]:
     if device.type == "cuda":
         # A kernel that does not compile fails its own case below, which then names it.
         with suppress(Exception):
-            compile_cases(device, sizes, everything)
+            _compile_cases(device, sizes, everything)
     for case in tqdm(all_cases(device, sizes, everything), "Checking ops", leave=False, disable=None):
         yield from attempt(case.label, partial(check_case, case))

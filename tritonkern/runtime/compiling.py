@@ -3,9 +3,10 @@
 import multiprocessing
 import os
 from collections.abc import Hashable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
+from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -75,3 +76,14 @@ def precompile(launches: list[Launch], card: Card) -> Iterator[Launch]:
                 yield launch
     finally:
         _inherited.clear()
+
+
+def load_ahead(launches: Iterable[Launch], card: Card, progress: bool = True) -> None:
+    """Compile for the current GPU and load the code onto it, so that no later launch waits."""
+    unique = distinct(launches, card)
+    done = tqdm(precompile(unique, card), "Compiling kernels", len(unique), leave=False, disable=not progress or None)
+    kernels = [each.kernel.run(*each.args, grid=each.grid, warmup=True, **each.options) for each in done]
+    with ThreadPoolExecutor() as builders:  # Triton 3.6 compiles a launcher in C for each signature
+        list(builders.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        kernel[1, 1, 1]  # indexing by a grid loads it

@@ -48,7 +48,7 @@ def kernel_shares(action: Callable[[], object], device: torch.device) -> list[Sh
     """Run `action` once, and list the kernels that ran (on the CPU, the ops), the longest in total first."""
     if device.type == "cuda":
         wait_for(device)
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
             action()
             wait_for(device)
         kernels = (event for event in trace.events() if event.device_type == DeviceType.CUDA)
