@@ -76,11 +76,11 @@ def test_too_large(monkeypatch):
     refuse(synthetic_model("nemotron-tiny"), TooLargeError, "cache for 1,000,000 tokens", context=10**6)
 
 
-def test_a_long_context_is_not_allocated_up_front(monkeypatch):
+def test_a_long_context_is_not_allocated_up_front(references, monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
     made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
     assert (made.context, made.first_capacity, made.micro_batch(made.context)) == (1 << 20, 32768, 16384)
-    assert made.cache_bytes_per_token == 3 * 2 * 2 * 128 * 2
+    assert made.cache_bytes_per_token == 3 * 2 * 2 * 128 * 4
 
 
 def test_context_and_micro_batch_share_scarce_memory(monkeypatch):
