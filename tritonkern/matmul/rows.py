@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.matmul.tiles import prefers_vendor_gemm
+from tritonkern.matmul.tiles import VENDOR_TOKENS, prefers_vendor_gemm
 from tritonkern.quant.decode import word_order
 from tritonkern.runtime.card import Card
-from tritonkern.runtime.launch import card_of, ceil_pow2, launch
+from tritonkern.runtime.launch import card_at, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
 from tritonkern.runtime.registry import runs_kernels
 
@@ -33,11 +33,20 @@ class Rows(NamedTuple):
         return self.values if self.scales is None else self.values * self.scales[:, None]
 
 
+def _has_vendor_route(device: torch.device) -> bool:
+    return prefers_vendor_gemm(card_at(device), VENDOR_TOKENS)
+
+
+# torch.compile cannot trace the choice of a card. This is what torch.compiler.assume_constant_result sets; calling that
+# would import the compiler, which takes a second.
+_has_vendor_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
     """The result of a kernel that feeds a matmul on `like`'s device. The kernel fills it with `store_row`."""
     if not runs_kernels(like.device):
         return Rows(like.new_empty((tokens, width), dtype=torch.float32), None)
-    if prefers_vendor_gemm(card_of(like), tokens):
+    if tokens >= VENDOR_TOKENS and _has_vendor_route(like.device):
         return Rows(like.new_empty((tokens, width), dtype=torch.bfloat16), None)
     return Rows(like.new_empty((tokens, width), dtype=torch.float16), like.new_empty(tokens, dtype=torch.float32))
 

@@ -17,7 +17,8 @@ DECODE_TOKENS = 64
 TOKEN_BUCKETS = tuple(1 << power for power in range(15))
 # An output row of fewer values can be small by chance, and 16-bit products would then miss its relative error.
 FEW_ROWS = 64
-MAX_EXPANDED = 1 << 28  # weights in the vendor GEMM's scratch copy
+# From this many tokens, the vendor's GEMM wins on Hopper for any matrix whose scratch copy has at most so many weights.
+VENDOR_TOKENS, MAX_EXPANDED = 1024, 1 << 28
 
 
 class Tile(NamedTuple):
@@ -90,7 +91,7 @@ def prefers_vendor_gemm(card: Card, tokens: int, weights: int = MAX_EXPANDED) ->
     """Whether it is faster to expand a matrix of so many `weights` to bf16, and call the vendor's GEMM."""
     if card.family != "hopper" or tokens <= DECODE_TOKENS:
         return False
-    return weights <= (MAX_EXPANDED if tokens >= 1024 else ceil_pow2(tokens) << 15)
+    return weights <= (MAX_EXPANDED if tokens >= VENDOR_TOKENS else ceil_pow2(tokens) << 15)
 
 
 def _decode_rows(card: Card, product: Product, tokens: int, kind: str) -> int:

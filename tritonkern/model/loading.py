@@ -72,4 +72,5 @@ def load(
     model = Model(file.name, Runner(network, plan), tokenizer)
     if not why_no_warm_up(plan):
         warm_up(model.rounds, progress)
+        model.generate([0], 1, seed=0)  # torch loads its own kernels at their first use
     return model

@@ -20,7 +20,7 @@ from tritonkern.runtime.registry import runs_kernels
 
 MICRO_BATCHES = (16384, 8192, 4096, 2048, 1024, 512, 256)
 # A shorter pass ends before the host could launch its kernels, so it is padded to one of these and runs as a graph.
-PADDED_LENGTHS = (16, 32, 48, 64, 80, 96, 128, 192, 256, 320, 384, 448, 512)
+PADDED_LENGTHS = (16, 32, 48, 64, 80, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1023)
 # A cache whose context was not asked for starts within both of these, and grows when a sequence needs more.
 FIRST_TOKENS, FIRST_BYTES = 32768, 1 << 30
 # Repacked weights may be this much larger than in the file.

@@ -38,18 +38,14 @@ def is_recording() -> bool:
     return _recording.get() is not None
 
 
-def _card_at(device: torch.device) -> Card:
+def card_at(device: torch.device) -> Card:
+    """The card that a launcher chooses tiles for."""
     active = _recording.get()
     return active[0] if active else describe(device)
 
 
-# What torch.compiler.assume_constant_result sets. Calling that would import the compiler, which takes a second.
-_card_at._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def card_of(tensor: Tensor) -> Card:
-    """The card that a launcher chooses tiles for."""
-    return _card_at(tensor.device)
+    return card_at(tensor.device)
 
 
 def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
