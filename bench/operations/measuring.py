@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritonkern.runtime.capturing import capturing
 from tritonkern.timing.clocks import seconds
 from tritonkern.timing.statistics import summarise
 
@@ -59,14 +60,13 @@ def graph_seconds(run: Callable[[int], object], calls: int, device: torch.device
     """A call's time in a captured graph. Like a peer's, it is wall time, with its share of one launch and one wait."""
     if device.type != "cuda":
         return plain_seconds(run, calls, device)
-    graph, (stream, latest) = torch.cuda.CUDAGraph(), _capturing(device)
+    stream, latest = _capturing(device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         run(0)
-        graph.capture_begin(latest[0].pool() if latest else None)
+    with capturing(stream, *latest) as graph:
         for i in range(calls):
             run(i)
-        graph.capture_end()
     latest[:] = [graph]
     return median_seconds(graph.replay, device) / calls
 

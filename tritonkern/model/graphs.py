@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonkern.runtime.capturing import capturing
+
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -40,9 +42,8 @@ class Graphs:
             return result
 
     def _capture(self, function: Callable[..., Any], inputs: list[Tensor]) -> _Captured:
-        pool = next((captured.graph.pool() for captured in self._captured.values()), None)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        earlier = next((captured.graph for captured in self._captured.values()), None)
+        with capturing(self._stream, earlier) as graph:
             output = function(*inputs)
         self.captures += 1
         return _Captured(graph, inputs, output)

@@ -17,6 +17,7 @@ from tritonkern.quant.packing import pack
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.formats import format_of
+from tritonkern.runtime.capturing import capturing
 from tritonkern.runtime.card import describe
 from tritonkern.runtime.launch import Launch, ceil_div, recording
 from tritonkern.runtime.tuning import Tuned
@@ -114,8 +115,7 @@ class Trial:
         run = partial(self._calls, candidate)
         if device.type != "cuda":
             return seconds(run, device)
-        graph = torch.cuda.CUDAGraph()  # a decode matmul is shorter than its launch
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with capturing() as graph:  # a decode matmul is shorter than its launch
             run()
         times: list[float] = []
         while len(times) < LEAST_REPLAYS or sum(times) < LEAST_SECONDS:
