@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from tests.model.variants import resized
 from tritonkern.matmul import matmul, moe_matmul
 from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, key_of
-from tritonkern.proving import search, trials
+from tritonkern.proving import screening, search, trials
 from tritonkern.proving.cases import Inputs
 from tritonkern.proving.health import Health
 from tritonkern.proving.jobs import model_jobs, weight_jobs
@@ -174,9 +174,19 @@ def test_the_screen_survives_a_tile_that_spills_overflows_or_does_not_compile(re
     assert (done.returncode, done.stderr) == (0, "")
 
 
-if __name__ == "__main__":
-    from tritonkern.proving.screening import Screen
+def test_a_failed_compile_prints_nothing(monkeypatch, capfd):
+    def fail(launch, card):
+        os.write(1, b"the whole module")
+        raise RuntimeError("out of registers")
 
+    monkeypatch.setattr(screening, "compile_launch", fail)
+    monkeypatch.setattr(screening, "variant", lambda launch, card: launch)
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    assert screening.Screen(CARDS["gfx90a"]).usable([["a launch"]]) == [False]
+    assert capfd.readouterr() == ("", "")
+
+
+if __name__ == "__main__":
     card = CARDS["gfx1151"]
     trials.describe = lambda device: card
     with recording(card):
@@ -185,5 +195,7 @@ if __name__ == "__main__":
     small = {"tokens": 32, "rows": 32, "depth": 32, "warps": 2, "stages": 2}
     changes = {}, {"tokens": 128, "rows": 128}, {"tokens": 64, "depth": 512, "warps": 16}, {"depth": 48}
     candidates = [trial.launches(Tuned(small | change)) for change in changes]
-    assert Screen(card).usable(candidates) == [True, False, False, False]
-    assert Screen(card, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [False]
+    assert screening.Screen(card).usable(candidates) == [True, False, False, False]
+    assert screening.Screen(card, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [
+        False
+    ]

@@ -17,7 +17,8 @@ from tritonkern.runtime.launch import Launch
 
 def _compile(launch: Launch, card: Card) -> None:
     gc.freeze()  # collecting the parent's garbage could call the GPU driver, which a forked process must not
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a failed compile prints the whole module
+    for stream in 1, 2:  # a failed compile prints the whole module
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     kernel = compile_launch(launch, card)
     spills = card.backend == "hip" and spilled_registers(kernel) > 0
     sys.exit(spills or kernel.metadata.shared > card.shared_bytes)

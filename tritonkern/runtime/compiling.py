@@ -1,5 +1,6 @@
 """Compile recorded launches for a card, whether or not it is present."""
 
+import gc
 import multiprocessing
 import os
 from collections.abc import Hashable, Iterable, Iterator
@@ -66,12 +67,13 @@ def _compile_inherited(index: int) -> None:
 def precompile(launches: list[Launch], card: Card) -> Iterator[Launch]:
     """Fill Triton's disk cache on every core, and yield each launch when it is done.
 
-    The workers are forked, so they need no imports and no copy of the arguments. They never touch the GPU.
+    The workers are forked, so they need no imports and no copy of the arguments. They must never touch the GPU, so
+    they leave the parent's garbage, which may hold graphs, uncollected.
     """
     _inherited[:] = [(launch, card) for launch in launches]
     workers = max(min(len(os.sched_getaffinity(0)), len(launches)), 1)
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), gc.freeze) as pool:
             for launch, _ in zip(launches, pool.map(_compile_inherited, range(len(launches))), strict=True):
                 yield launch
     finally:
