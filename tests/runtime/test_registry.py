@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import tritonkern
 from tests.calls import Calls
 from tests.runtime.op_cases import CASES
+from tritonkern.runtime.capturing import capturing
 
 each_op = pytest.mark.parametrize("name", CASES)
 
@@ -85,8 +86,8 @@ def test_runs_in_a_captured_graph(device, name):
     function, keywords = build(name, device)
     function(**keywords)
     _, keywords = build(name, device)
-    fill, graph = blank(keywords), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    fill = blank(keywords)
+    with capturing() as graph:
         result = function(**keywords)
     for _ in range(2):
         fill()

@@ -5,6 +5,7 @@ import json
 import os
 from typing import Any
 
+from tritonkern.matmul.stream_k import SWITCH, setting
 from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
 from tritonkern.runtime.discovery import choose_device
@@ -13,7 +14,6 @@ from tritonkern.tools.options import add_device, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
 
 STREAM_K = {"on": "1", "off": "0"}
-STREAM_K_VARIABLE = "TRITONKERN_STREAM_K"
 
 
 def _lengths(text: str) -> list[int]:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", metavar="FILE", help="a GGUF file (default: a synthetic Nemotron)")
     parser.add_argument("-ub", "--micro-batch", type=positive, metavar="N", help="default: the largest that fits")
     parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 2 on the CPU")
-    parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${STREAM_K_VARIABLE}, or auto")
+    parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${SWITCH}, or auto")
     parser.add_argument("--profile", action="store_true", help="list each kernel's share of one more run")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_device(parser)
@@ -35,9 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     if options.stream_k == "auto":
-        os.environ.pop(STREAM_K_VARIABLE, None)
+        os.environ.pop(SWITCH, None)
     elif options.stream_k:
-        os.environ[STREAM_K_VARIABLE] = STREAM_K[options.stream_k]
+        os.environ[SWITCH] = STREAM_K[options.stream_k]
+    stream_k = {True: "on", False: "off", None: "auto"}[setting(None)]
     device = choose_device(options.device)
     lengths = [length for group in options.len or [[16384]] for length in group]
     on_gpu = device.type == "cuda"
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     model = load(file, device, mtp=False, context=max(lengths))
     repetitions = options.repetitions or (5 if on_gpu else 2)
     report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
-    report["stream_k"] = {value: name for name, value in STREAM_K.items()}.get(os.getenv(STREAM_K_VARIABLE, ""), "auto")
+    report["stream_k"] = stream_k
     report["model"] = describe_model(file, model, note)
     print(json.dumps(report, indent=2) if options.json else _tables(report))
 
