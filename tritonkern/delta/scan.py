@@ -102,7 +102,7 @@ def launch_scan(
         cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale,
         **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
         SIGMOID=beta_sigmoid, OPERAND=tl.float16 if is_bf16 else tl.float32,
-        num_warps=tile.prepare_warps, num_stages=1,
+        num_warps=tile.prepare_warps, num_stages=tile.prepare_stages,
     )  # fmt: skip
     keys = [part for each in (q, k) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
     values = [part for each in (v, o) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
