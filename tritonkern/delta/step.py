@@ -6,14 +6,14 @@ from torch import Tensor
 
 from tritonkern.delta.gates import SHRINK, inverse_norm, key_head_of, load_decay_constants, log_decay_and_rate
 from tritonkern.recurrent.pool import (
-    ENTRY_TAIL,
     PART,
     POOL_SCALARS,
     add_update,
+    catch_up,
     find_slot,
     note_update,
+    own_part,
     pool_arguments,
-    replay_updates,
 )
 from tritonkern.recurrent.sequences import packed, token_rows
 from tritonkern.recurrent.tiles import step_warps
@@ -37,34 +37,30 @@ def delta_step_kernel(
 ) -> None:  # fmt: skip
     """One program owns PART values of one head's state."""
     await_inputs()
-    parts: tl.constexpr = (VALUE_DIM + PART - 1) // PART
-    row, part = tl.program_id(0) // (HEADS * parts), tl.program_id(0) % (HEADS * parts)
-    head = part // parts
-    p, n = part % parts * PART + tl.arange(0, PART), tl.arange(0, BLOCK_KEY)
+    row, part, head, p = own_part(HEADS, VALUE_DIM)
+    n = tl.arange(0, BLOCK_KEY)
     has_p, has_n = p < VALUE_DIM, n < KEY_DIM
     channels, keys = head * VALUE_DIM + p, key_head_of(head, HEADS, KEY_HEADS, TILED) * KEY_DIM + n
 
     slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
-    stored = states + slot * state_stride + ((head * KEY_DIM + n[None, :]) * VALUE_DIM + p[:, None])
-    inside = live & has_p[:, None] & has_n[None, :]
-    state = tl.load(stored, inside, 0.0)
-
+    # These loads are in flight while the state's address waits for the slot.
     first = row.to(tl.int64) * tokens
     sources = (q, q_stride, k, k_stride, v, v_stride, g + head, g_stride, beta + head, beta_stride)
     upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
     constants = load_decay_constants(A, dt_bias, head)
 
-    entries = record + slot * record_stride + part * capacity * (KEY_DIM + ENTRY_TAIL)
-    state = replay_updates(state, entries, count, KEY_DIM)
-    if (speculative != 0) & (count > 0):
-        tl.store(stored, state, inside)
+    stored = states + slot * state_stride + ((head * KEY_DIM + n[None, :]) * VALUE_DIM + p[:, None])
+    inside = live & has_p[:, None] & has_n[None, :]
+    state = tl.load(stored, inside, 0.0)
+    slot_record = record + slot * record_stride
+    state, entries = catch_up(state, stored, inside, slot_record, part, capacity, count, speculative, KEY_DIM)
 
     for token in range(tokens):
         query, key, value, raw_decay, raw_rate = upcoming
         upcoming = _load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
         query, key = query.to(tl.float32), key.to(tl.float32)
         if NORMALIZE:
-            query, key = _unit(query), _unit(key)
+            query, key = _units(query, key)
         log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
         decay = tl.exp2(log_decay * LOG2_E)
         state *= decay
@@ -81,9 +77,11 @@ def delta_step_kernel(
 
 
 @triton.jit
-def _unit(x: tl.tensor) -> tl.tensor:
-    shrunk = x * SHRINK
-    return x * inverse_norm(tl.sum(shrunk * shrunk))
+def _units(query: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Both over their norms. As one sum, the squares pass between the warps only once."""
+    shrunk = tl.join(query, key) * SHRINK
+    query_factor, key_factor = tl.split(inverse_norm(tl.sum(shrunk * shrunk, 0)))
+    return query * query_factor, key * key_factor
 
 
 @triton.jit

@@ -118,8 +118,23 @@ def note_update(
 
 
 @triton.jit
-def replay_updates(state: tl.tensor, entries: tl.tensor, count: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """Apply the first `count` entries to state [PART, keys]. Afterwards the pool and the entries may be written."""
+def own_part(HEADS: tl.constexpr, VALUES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A step program's batch row, its number within the row, its head, and its PART values of that head."""
+    parts: tl.constexpr = (VALUES + PART - 1) // PART
+    row, part = tl.program_id(0) // (HEADS * parts), tl.program_id(0) % (HEADS * parts)
+    return row, part, part // parts, part % parts * PART + tl.arange(0, PART)
+
+
+@triton.jit
+def catch_up(
+    state: tl.tensor, stored: tl.tensor, inside: tl.tensor, slot_record: tl.tensor, part: tl.tensor,
+    capacity: tl.tensor, count: tl.tensor, speculative: tl.tensor, KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Apply the first `count` entries of `part` to state [PART, keys]. A speculative step writes that to `stored`.
+
+    Returns the state and the entries. Afterwards the pool and the entries may be written.
+    """
+    entries = slot_record + part * capacity * (KEYS + ENTRY_TAIL)
     values, keys = tl.arange(0, PART), tl.arange(0, state.shape[1])
     for first in range(0, count, REPLAY_GROUP):
         updates: tl.tuple = ()
@@ -133,4 +148,6 @@ def replay_updates(state: tl.tensor, entries: tl.tensor, count: tl.tensor, KEYS:
             state = add_update(state * decay, key, value)
     # Every thread has read what another is about to overwrite.
     tl.debug_barrier()
-    return state
+    if (speculative != 0) & (count > 0):
+        tl.store(stored, state, inside)
+    return state, entries

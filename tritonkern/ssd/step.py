@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.recurrent.pool import (
-    ENTRY_TAIL,
     PART,
     POOL_SCALARS,
     add_update,
+    catch_up,
     find_slot,
     note_update,
+    own_part,
     pool_arguments,
-    replay_updates,
 )
 from tritonkern.recurrent.sequences import packed, token_rows
 from tritonkern.recurrent.tiles import step_warps
@@ -40,18 +40,13 @@ def ssd_step_kernel(
 ) -> None:  # fmt: skip
     """One program owns PART rows of one head's state."""
     await_inputs()
-    parts: tl.constexpr = (HEAD_DIM + PART - 1) // PART
-    row, part = tl.program_id(0) // (HEADS * parts), tl.program_id(0) % (HEADS * parts)
-    head = part // parts
-    p, n = part % parts * PART + tl.arange(0, PART), tl.arange(0, BLOCK_STATE)
+    row, part, head, p = own_part(HEADS, HEAD_DIM)
+    n = tl.arange(0, BLOCK_STATE)
     has_p, has_n = p < HEAD_DIM, n < STATE_DIM
     channels, keys = head * HEAD_DIM + p, head // (HEADS // GROUPS) * STATE_DIM + n
 
     slot, live, count = find_slot(slots, accepted, row, pool_size, limit)
-    stored = states + slot * state_stride + (channels[:, None] * STATE_DIM + n[None, :])
-    inside = live & has_p[:, None] & has_n[None, :]
-    state = tl.load(stored, inside, 0.0)
-
+    # These loads are in flight while the state's address waits for the slot.
     first = row.to(tl.int64) * tokens
     sources = (x, x_stride, dt + head, dt_stride, B, B_stride, C, C_stride)
     upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
@@ -61,10 +56,11 @@ def ssd_step_kernel(
     if D is not None:
         skip = tl.load(D + head * D_head_stride + p * D_stride, has_p).to(tl.float32)
 
-    entries = record + slot * record_stride + part * capacity * (STATE_DIM + ENTRY_TAIL)
-    state = replay_updates(state, entries, count, STATE_DIM)
-    if (speculative != 0) & (count > 0):
-        tl.store(stored, state, inside)
+    stored = states + slot * state_stride + (channels[:, None] * STATE_DIM + n[None, :])
+    inside = live & has_p[:, None] & has_n[None, :]
+    state = tl.load(stored, inside, 0.0)
+    slot_record = record + slot * record_stride
+    state, entries = catch_up(state, stored, inside, slot_record, part, capacity, count, speculative, STATE_DIM)
 
     for token in range(tokens):
         value, raw_step, key, query = upcoming
