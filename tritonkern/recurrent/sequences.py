@@ -100,7 +100,8 @@ def find_piece(
     if cu_seqlens is None:
         sequence = piece // tl.maximum(tl.cdiv(length, size), 1)
     else:
-        sequence, beyond = piece * 0, sequences
+        # Each probe waits for memory. When pieces are as long as the input, these bounds leave none to make.
+        sequence, beyond = tl.maximum(piece - length // size, 0), tl.minimum(piece + 1, sequences)
         while beyond - sequence > 1:
             middle = (sequence + beyond) // 2
             reached = tl.load(cu_seqlens + middle) // size + middle <= piece

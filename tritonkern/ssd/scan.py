@@ -179,9 +179,9 @@ def launch_scan(
     groups, state_dim = B.shape[2:]
     y, final = new_results(x, cu_seqlens, heads, head_dim, state_dim)
     card, is_bf16 = card_of(x), x.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim)
+    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim, cu_seqlens is not None)
     walk, programs = tile.walk, heads * ceil_div(head_dim, tile.walk.block)
-    segment_length = tiles.segment_length(card, tile, batch * programs, length)
+    segment_length = tiles.segment_length(card, tile, batch * programs, len(final) * programs, length)
     is_cut = segment_length < length
 
     chunks, places = count_pieces(x, cu_seqlens, walk.chunk), batch * length // segment_length if is_cut else 0

@@ -8,6 +8,8 @@ from tritonkern.runtime.launch import ceil_div
 
 # A shorter segment saves less than the extra launch costs.
 SHORTEST_SEGMENT = 256
+# The pass that sums segments starts programs for every sequence. A pack that fills the card this often is not cut.
+MOST_WAVES = 8
 
 
 class ScanTile(NamedTuple):
@@ -23,17 +25,18 @@ class ScanTile(NamedTuple):
     sum_stages: int
 
 
-def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int) -> ScanTile:
+def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int, is_pack: bool) -> ScanTile:
     if card.family == "hopper" and is_bf16 and state_dim <= 128:
-        # With few heads, two shallow pipelines on a compute unit beat one deep one.
-        stages, residents = (2, 2) if heads <= 96 else (4, 1)
+        # With few heads or short sequences, two shallow pipelines on a compute unit beat one deep one.
+        stages, residents = (2, 2) if heads <= 96 or is_pack else (4, 1)
         walk = fitted(Walk(64, 64, 128, 4, stages, descriptors=True), state_dim, head_dim)
         return ScanTile(walk, share_scores=False, residents=residents, sum_stages=4)
     walk = portable_walk(card, is_bf16, state_dim, head_dim)
     return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 
 
-def segment_length(card: Card, tile: ScanTile, programs: int, length: int) -> int:
-    """A whole number of chunks. `programs` is how many there are if nothing is cut."""
-    segments = max(min(card.units * tile.residents // max(programs, 1), length // SHORTEST_SEGMENT), 1)
+def segment_length(card: Card, tile: ScanTile, fewest: int, programs: int, length: int) -> int:
+    """A whole number of chunks. If nothing is cut there are `programs`, of which `fewest` may hold all the tokens."""
+    room = card.units * tile.residents
+    segments = 1 if programs > MOST_WAVES * room else max(min(room // max(fewest, 1), length // SHORTEST_SEGMENT), 1)
     return max(ceil_div(length, segments * tile.walk.chunk), 1) * tile.walk.chunk
