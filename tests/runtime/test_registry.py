@@ -123,3 +123,51 @@ def test_follows_its_tensors_device(device, name):
     assert torch.cuda.current_device() == device.index
     with torch.cuda.device(other):
         check_against_a_plain_call(name, other, result, keywords)
+
+
+class Dispatches:
+    """Counts the calls that reach PyTorch's dispatcher, without being a mode that would send them there."""
+
+    def __init__(self, monkeypatch, name):
+        op, self.count = getattr(torch.ops.tritonkern, name).default, 0
+        self.dispatch = op._op
+        monkeypatch.setattr(op, "_op", self)
+
+    def __call__(self, *args, **keywords):
+        self.count += 1
+        return self.dispatch(*args, **keywords)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "commit_tokens"])  # its case uses keywords
+def test_a_plain_call_goes_around_the_dispatcher(monkeypatch, device, name):
+    function, keywords = build(name, device)
+    with Calls():
+        result = function(**keywords)
+    dispatches = Dispatches(monkeypatch, name)
+    check_against_a_plain_call(name, device, result, keywords)
+    assert dispatches.count == 0
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_what_needs_the_dispatcher_gets_it(references, monkeypatch, device):
+    scan, keywords = build("ssd_scan", device)
+    expected, dispatches = scan(**keywords)[0], Dispatches(monkeypatch, "ssd_scan")
+
+    def check(**changes):
+        dispatches.count = 0
+        assert torch.equal(scan(**keywords | changes)[0], expected) and dispatches.count
+
+    check(A=keywords["A"].as_subclass(Subclass))
+    check(dt_limit=(0, 1 << 40))
+    for context in torch.device(device), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        with context:
+            check()
+
+
+def test_vmap(device):
+    matmul, keywords = build("matmul", device)
+    rows = torch.vmap(lambda row: matmul(row, keywords["w"]))(keywords["x"])
+    assert torch.equal(rows, matmul(**keywords))

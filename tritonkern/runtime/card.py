@@ -18,11 +18,11 @@ class Card(NamedTuple):
     @property
     def family(self) -> str:
         """Which matrix instructions the card has: "cdna" (MFMA), "rdna" (WMMA), "hopper" (wgmma) or "other"."""
+        if self.arch == "sm_90":
+            return "hopper"
         if self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")):
             return "cdna"
-        if self.arch.startswith(("gfx11", "gfx120")):
-            return "rdna"
-        return "hopper" if self.arch == "sm_90" else "other"
+        return "rdna" if self.arch.startswith(("gfx11", "gfx120")) else "other"
 
 
 # The cards that kernels can be compiled for when none is present. HIP counts RDNA's compute units in pairs.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
@@ -30,9 +31,15 @@ def check_tensor(
 
 
 def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
-    return len(actual) == len(expected) and all(
-        isinstance(wanted, str) or size == wanted for size, wanted in zip(actual, expected, strict=True)
-    )
+    """These run on every call, so equal shapes skip the loop, and the loop is no generator."""
+    if not is_compiling() and actual == expected:
+        return True
+    if len(actual) != len(expected):
+        return False
+    for axis, wanted in enumerate(expected):  # noqa: SIM110
+        if type(wanted) is not str and actual[axis] != wanted:
+            return False
+    return True
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonkern.runtime.card import Card, describe
+from tritonkern.runtime.starting import start
 
 
 class Launch(NamedTuple):
@@ -56,7 +57,7 @@ def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options
     if active := _recording.get():
         active[1].append(Launch(kernel, grid, args, options))
     elif 0 not in grid:
-        kernel.run(*args, grid=grid, warmup=False, **options)
+        start(kernel, card, grid, args, options)
 
 
 def ceil_div(count: int, size: int) -> int:

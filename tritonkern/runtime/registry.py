@@ -1,8 +1,10 @@
 """Register an op with torch.library, and choose between its kernel and its reference."""
 
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from operator import contains
+from types import UnionType
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -21,6 +23,41 @@ def runs_kernels(device: torch.device) -> bool:
     return device.type != "cpu" or (bool(INTERPRETED) and os.environ.get("TRITON_INTERPRET") != "0")
 
 
+def _is_intercepted() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler must see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def _exact_types(hint: Any) -> set[type]:
+    """The types that the dispatcher would hand to a launcher as they are."""
+    if isinstance(hint, UnionType):
+        return {kind for each in get_args(hint) for kind in _exact_types(each)}
+    if get_origin(hint) in (list, Sequence):
+        return {list, tuple}
+    return {Tensor, torch.nn.Parameter} if hint is Tensor else {hint}
+
+
+def _plainness(launcher: Callable[..., Any]) -> Callable[[tuple[Any, ...]], bool]:
+    """A test that arguments have just the annotated types: no tensor subclass, and no number to be converted."""
+    hints = [hint for name, hint in get_type_hints(launcher).items() if name != "return"]
+    kinds = [_exact_types(hint) for hint in hints]
+    lists = [(index, _exact_types(get_args(hints[index])[0])) for index, kind in enumerate(kinds) if list in kind]
+
+    def are_plain(args: tuple[Any, ...]) -> bool:
+        plain = all(map(contains, kinds, map(type, args)))
+        for index, items in lists:
+            plain = plain and items.issuperset(map(type, args[index]))
+        return plain
+
+    return are_plain
+
+
 def register(
     name: str,
     launcher: Launcher,
@@ -28,22 +65,23 @@ def register(
     fake: Callable[..., Any],
     mutates: tuple[str, ...] = (),
 ) -> Launcher:
-    """Define torch.ops.tritonkern.<name> from the launcher's annotations, and return it.
+    """Define torch.ops.tritonkern.<name> from the launcher's annotations, and return a function that calls it.
 
     The three functions take the same arguments, of which the first is a tensor. `fake` only allocates the results.
+    A call that the dispatcher would only pass on goes around it, which saves host time.
     """
     _library.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
 
-    def on_gpu(first: Tensor, *args: Any) -> Any:
+    def on_gpu(*args: Any) -> Any:
         if INTERPRETED:
             raise DeviceError("TRITON_INTERPRET is set, so kernels cannot run on the GPU: unset it or use CPU tensors")
-        if first.device.index == torch.cuda.current_device():
-            return launcher(first, *args)
-        with torch.cuda.device(first.device):
-            return launcher(first, *args)
+        if args[0].get_device() == torch.cuda.current_device():
+            return launcher(*args)
+        with torch.cuda.device(args[0].device):
+            return launcher(*args)
 
-    def on_cpu(first: Tensor, *args: Any) -> Any:
-        return (launcher if runs_kernels(first.device) else reference)(first, *args)
+    def on_cpu(*args: Any) -> Any:
+        return (launcher if runs_kernels(args[0].device) else reference)(*args)
 
     def on_meta(*args: Any) -> Any:
         return (launcher if is_recording() else fake)(*args)
@@ -51,4 +89,14 @@ def register(
     _library.impl(name, on_gpu, "CUDA")
     _library.impl(name, on_cpu, "CPU")
     torch.library.register_fake(f"tritonkern::{name}", on_meta, lib=_library)
-    return cast(Launcher, getattr(torch.ops.tritonkern, name).default)
+    op, are_plain = getattr(torch.ops.tritonkern, name).default, _plainness(launcher)
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        if not (torch.compiler.is_compiling() or keywords or _is_intercepted()) and are_plain(args):
+            if args[0].is_cuda:
+                return on_gpu(*args)
+            if args[0].is_cpu:
+                return on_cpu(*args)
+        return op(*args, **keywords)
+
+    return cast(Launcher, call)

@@ -1,0 +1,42 @@
+"""Triton's real launch path, from its binder to its launcher, with a driver that compiles and runs nothing."""
+
+from types import SimpleNamespace
+
+import triton.compiler
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+from tritonkern.runtime import starting
+from tritonkern.runtime.compiling import _AbsentCard
+
+
+class FakeGpu(_AbsentCard):
+    """`started` holds what each launcher was given: grid, stream, code and metadata, and then the arguments."""
+
+    def __init__(self, card, monkeypatch):
+        super().__init__(card)
+        self.device, self.stream, self.started = 0, 7, []
+        monkeypatch.setattr(driver, "_active", self)
+        monkeypatch.setattr(triton.compiler, "compile", self.compile)
+        monkeypatch.setattr(starting, "_known", {})
+
+    def get_current_device(self):
+        return self.device
+
+    def get_current_stream(self, device):
+        return device, self.stream
+
+    def compile(self, src, **_):
+        return _Variant(src, self.launcher)
+
+    def launcher(self, x, y, z, stream, function, metadata, launch_metadata, before, after, *args):
+        if before is not None:
+            before(launch_metadata)
+        self.started.append(((x, y, z), stream, function, metadata, args))
+
+
+class _Variant(CompiledKernel):
+    def __init__(self, src, launcher):
+        self.src, self.name, self._run = src, src.name, launcher
+        self.function, self.packed_metadata = object(), SimpleNamespace(of=id(self))
+        self.module, self._module_pid = object(), None
