@@ -47,6 +47,8 @@ def build(name, device, **changes):
     for key, parameter in model.named_parameters():
         if key.endswith("A_log"):  # weak decay, so that a wrong state shows
             parameter.data.uniform_(-4, 0)
+        if key.endswith("norm.weight"):
+            parameter.data.uniform_(0.5, 1.5)
     return model.to(device).eval()
 
 
@@ -70,7 +72,7 @@ def test_logits_and_cached_generation_of_a_padded_batch(device, name):
     with patch_transformers(), Calls() as calls:
         results = run()
     recurrent = {"delta_scan", "delta_step"} if "qwen" in name else {"ssd_scan", "selective_update"}
-    assert calls.names == {"causal_conv1d", "window_update"} | recurrent
+    assert calls.names == {"causal_conv1d", "window_update", "gated_group_norm"} | recurrent
     assert max(relative_error(*pair, per_row=True) for pair in zip(results[:2], expected[:2], strict=True)) < LIMIT
     assert torch.equal(results[2], expected[2])
 
@@ -110,6 +112,31 @@ def test_gradients_are_the_librarys(name):
     assert not calls.seen
 
 
+def gated_norm(name, device, weight_dtype):
+    norm = next(each for each in build(name, device).modules() if type(each).__name__.endswith("RMSNormGated"))
+    x, gate = torch.randn(2, 3, 2 * len(norm.weight)).to(device, torch.bfloat16).chunk(2, -1)
+    return norm.to(weight_dtype), x, gate
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_5"])
+@torch.no_grad()
+def test_the_gated_norms_kernel_on_slices_of_16_bits(monkeypatch, device, name, weight_dtype):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    norm, x, gate = gated_norm(name, device, weight_dtype)
+    dtype, expected = norm(x, gate).dtype, norm(x.float(), gate)
+    with patch_transformers(), Calls() as calls:
+        y = norm(x, gate)
+    assert calls.names == {"gated_group_norm"} and y.dtype == dtype
+    assert relative_error(y, expected, per_row=True) < TOLERANCES["scan"][torch.bfloat16]
+
+
+def test_a_norm_that_alone_is_trained_gets_its_gradient():
+    norm, x, gate = gated_norm("qwen3_5", "cpu", torch.float32)
+    with patch_transformers():
+        assert norm(x, gate).requires_grad
+
+
 @torch.no_grad()
 def test_an_unsupported_call_stays_with_the_library_and_says_so():
     model, ids = build("mamba2", "cpu", hidden_act="gelu"), tokens("cpu", 1, 9)
@@ -131,6 +158,7 @@ def test_undo_restores_everything():
     loader = import_module("transformers.quantizers.quantizer_gguf")
     owners = [
         *modules,
+        modules[-1].Qwen3_5MoeRMSNormGated,
         loader,
         loader.GgufHfQuantizer,
         import_module("transformers.integrations.gguf.utils").GgufLinear,

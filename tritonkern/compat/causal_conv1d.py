@@ -4,16 +4,16 @@ from torch import Tensor
 
 from tritonkern.compat.foreign_states import TILE, check_slots, window_update
 from tritonkern.compat.sequence_ids import end_to_end, find_pack
-from tritonkern.layers.conv import MAX_WIDTH, causal_conv1d
+from tritonkern.layers.conv import causal_conv1d, check_filter, conv_op
+from tritonkern.recurrent.sequences import check_sequences
 from tritonkern.runtime.checks import INDICES, check_choice, check_tensor
 
 
-def _check_filter(x: Tensor, weight: Tensor, activation: str | None) -> str | None:
-    """Returns the activation's native name."""
+def _check_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> tuple[int, int]:
+    """Returns the inputs that a state must hold, and their channels."""
     check_tensor("x", x, ("batch", "dim", "T"))
-    check_tensor("weight", weight, (x.shape[1], "width"), device=x.device)
     check_choice("activation", activation, (None, "silu", "swish"))
-    return activation and "silu"
+    return check_filter(weight, bias, x.shape[1], x.device)
 
 
 def causal_conv1d_fn(
@@ -30,15 +30,16 @@ def causal_conv1d_fn(
 
     `seq_idx` [batch, T] separates sequences, at the cost of a wait for the device. A negative one gives zeros.
     """
-    activation = _check_filter(x, weight, activation)
+    (past, dim), activation = _check_inputs(x, weight, bias, activation), activation and "silu"
     for name, states in ("initial_states", initial_states), ("final_states_out", final_states_out):
         if states is not None:
-            check_tensor(name, states, (*x.shape[:2], weight.shape[1] - 1), device=x.device)
+            check_tensor(name, states, (x.shape[0], dim, past), device=x.device)
     if final_states_out is not None and not return_final_states:
         raise ValueError("final_states_out needs return_final_states=True")
     tokens, initial = x.mT, None if initial_states is None else initial_states.mT
     if seq_idx is None:
-        y, final = causal_conv1d(tokens, weight, bias, activation, initial)
+        check_sequences(tokens, None, None, (past, dim))
+        y, final = conv_op(tokens, weight, bias, activation, initial, None)
     else:
         pack = find_pack(seq_idx, tokens)
         y, final = causal_conv1d(
@@ -64,15 +65,11 @@ def causal_conv1d_update(
     With `cache_seqlens` [batch] the state is a ring, written at that position. A negative index is padding: y is zero.
     """
     tokens = x[..., None] if isinstance(x, Tensor) and x.dim() == 2 else x
-    activation = _check_filter(tokens, weight, activation)
-    batch, (dim, width) = x.shape[0], weight.shape
+    (past, dim), activation = _check_inputs(tokens, weight, bias, activation), activation and "silu"
+    batch = x.shape[0]
     check_tensor("conv_state", conv_state, ("slots", dim, "length"), device=x.device)
-    if not 2 <= width <= MAX_WIDTH:
-        raise ValueError(f"weight has a width of {width}; expected 2 to {MAX_WIDTH}")
-    if not width - 1 <= conv_state.shape[2] <= TILE:
-        raise ValueError(f"conv_state has a length of {conv_state.shape[2]}; expected {width - 1} to {TILE}")
-    if bias is not None:
-        check_tensor("bias", bias, (dim,), device=x.device)
+    if not past <= conv_state.shape[2] <= TILE:
+        raise ValueError(f"conv_state has a length of {conv_state.shape[2]}; expected {past} to {TILE}")
     if cache_seqlens is not None:
         check_tensor("cache_seqlens", cache_seqlens, (batch,), INDICES, x.device)
     check_slots("conv_state_indices", conv_state_indices, conv_state, batch)

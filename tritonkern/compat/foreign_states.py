@@ -24,7 +24,7 @@ TILE = 1024
 def check_slots(name: str, slots: Tensor | None, states: Tensor, batch: int) -> None:
     if slots is not None:
         check_tensor(name, slots, (batch,), INDICES, states.device)
-    elif len(states) != batch:
+    elif states.shape[0] != batch:
         raise ValueError(f"there are {len(states)} states for a batch of {batch}; expected as many, or {name}")
 
 
@@ -103,11 +103,11 @@ def _launch_selective_update(
     slots: Tensor | None,
 ) -> Tensor:
     (batch, heads, head_dim), (_, groups, state_dim) = x.shape, B.shape
-    y, (rows, padded) = x.new_empty(x.shape), _tile(state_dim)
+    y, (rows, padded) = x.new_empty(batch, heads, head_dim), _tile(state_dim)
     per_head = A.stride(1) == 0 and all(each is None or each.stride(-1) == 0 for each in (dt, A, D, dt_bias))
     launch(
         selective_update_kernel, card_of(x), (batch * heads * ceil_div(head_dim, rows),),
-        *_strided(states, x, dt, A, B, C, D, z, dt_bias), y, packed(slots), len(states),
+        *_strided(states, x, dt, A, B, C, D, z, dt_bias), y, packed(slots), states.shape[0],
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, ROWS=rows, PADDED=padded,
         SOFTPLUS=dt_softplus, PER_HEAD=per_head, num_warps=2,
     )  # fmt: skip
@@ -160,7 +160,8 @@ def window_update_kernel(
 
 
 def _allocate_outputs(windows: Tensor, x: Tensor, *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], x.shape[2], x.shape[1]))
+    batch, channels, tokens = x.shape
+    return x.new_empty(batch, tokens, channels)
 
 
 def _launch_window_update(
@@ -177,7 +178,7 @@ def _launch_window_update(
     launch(
         window_update_kernel, card_of(x), (batch * ceil_div(channels, block),),
         *_strided(windows), x, *x.stride(), packed(weight), packed(bias), y,
-        packed(positions), packed(slots), len(windows), tokens,
+        packed(positions), packed(slots), windows.shape[0], tokens,
         CHANNELS=channels, WIDTH=width, LENGTH=length, BLOCK=block, PADDED=padded, ACTIVATION=activation,
         num_warps=4, num_stages=1,
     )  # fmt: skip

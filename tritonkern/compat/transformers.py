@@ -12,9 +12,12 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from tritonkern.compat import causal_conv1d, fla, mamba_ssm, transformers_gguf
+from tritonkern.layers import norms  # noqa: F401 (registers gated_group_norm)
+from tritonkern.runtime.checks import check_choice, check_tensor
 from tritonkern.runtime.errors import UnsupportedError
 
 
@@ -71,6 +74,31 @@ def torch_recurrent_gated_delta_rule(
     return fla.fused_recurrent_gated_delta_rule(query, key, value, g, None, None, beta, *options, cu_seqlens=cu_seqlens)
 
 
+def _gated_norm(norm: Any, x: Tensor, gate: Any, gate_first: bool) -> Tensor:
+    """One kernel for the ten passes in float32 that follow each scan. Some versions have no groups."""
+    weight = norm.weight
+    check_tensor("weight", weight, ("width",))
+    width = weight.shape[0]
+    check_tensor("hidden_states", x, (*x.shape[:-1], width), device=weight.device)
+    check_tensor("gate", gate, x.shape, device=weight.device)
+    check_choice("activation", getattr(norm, "activation", "silu"), ("silu",))
+    y = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, weight.dtype) if gate_first else x.dtype)
+    rows = (each.reshape(-1, width) for each in (x, gate))
+    gains = weight.contiguous().view(-1, getattr(norm, "group_size", width))
+    torch.ops.tritonkern.gated_group_norm.default(
+        y.view(-1, width), None, *rows, gains, norm.variance_epsilon, gate_first
+    )
+    return y
+
+
+def gate_then_norm(self: nn.Module, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+    return _gated_norm(self, hidden_states, gate, True)
+
+
+def norm_then_gate(self: nn.Module, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    return _gated_norm(self, hidden_states, gate, False)
+
+
 _MAMBA = causal_conv1d_fn, causal_conv1d_update, mamba2_chunk_scan, mamba2_selective_state_update
 _DELTA = causal_conv1d_fn, causal_conv1d_update, torch_chunk_gated_delta_rule, torch_recurrent_gated_delta_rule
 MODELS: dict[str, Sequence[Callable[..., Any]]] = {
@@ -96,6 +124,8 @@ def _routed(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[...
 
     def route(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if args and isinstance(args[0], nn.Module):
+            tensors += args[0].parameters()
         if transformers_gguf.needs_gradient(*tensors) or tensors[0].device.type not in ("cuda", "cpu"):
             return stock(*args, **kwargs)
         try:
@@ -152,8 +182,18 @@ def _plan_function(model: str, ours: Callable[..., Any]) -> list[tuple[Any, str,
     return [(module, ours.__name__, _routed(ours, getattr(module, ours.__name__)))]
 
 
+def _plan_norm(model: str) -> list[tuple[Any, str, Any]]:
+    """The class has a different prefix in each model and version."""
+    module = import_module(f"transformers.models.{model}.modeling_{model}")
+    found = [value for name, value in vars(module).items() if name.endswith("RMSNormGated")]
+    if len(found) != 1:
+        raise UnsupportedError(f"it has {len(found)} gated norms")
+    ours = gate_then_norm if MODELS[model] is _MAMBA else norm_then_gate
+    return [(found[0], "forward", _routed(ours, found[0].forward))]
+
+
 def patch_transformers() -> Patch:
-    """Run the scans, steps, convolutions and packed GGUF layers of transformers' models on tritonkern.
+    """Run the scans, steps, convolutions, gated norms and packed GGUF layers of transformers' models on tritonkern.
 
     It holds for the whole process, loaded models included, until `undo`. A second call returns the same handle.
     """
@@ -162,6 +202,7 @@ def patch_transformers() -> Patch:
         for model, functions in MODELS.items():
             for ours in functions:
                 patch._apply(f"{model}.{ours.__name__}", _plan_function, model, ours)
+            patch._apply(f"{model}.gated_norm", _plan_norm, model)
         patch._apply("gguf", transformers_gguf.plan)
         Patch.active = patch
         if patch.skipped:

@@ -40,8 +40,8 @@ def unsort_kernel(
 
 
 def _launch_unsort(ids: Tensor, order: Tensor, experts: Tensor, used: Tensor, run: int) -> None:
-    places, block = min(len(order), len(experts) * run), 512
-    arguments = ids, order.contiguous(), experts.contiguous(), used, len(ids), places
+    places, block = min(order.shape[0], experts.shape[0] * run), 512
+    arguments = ids, order.contiguous(), experts.contiguous(), used, ids.numel(), places
     launch(unsort_kernel, card_of(ids), (ceil_div(places, block),), *arguments, RUN=run, BLOCK=block)
 
 
@@ -120,15 +120,15 @@ def ggml_moe_a8(
     tokens: int,
 ) -> Tensor:
     """The same product, from the routing that vLLM's `moe_align_block_size` makes for `ggml_moe_get_block_size`."""
-    check_tensor("X", X)
+    check_tensor("X", X, (tokens, "K"))
     check_tensor("sorted_token_ids", sorted_token_ids, ("places",), INDICES, X.device)
     check_tensor("expert_ids", expert_ids, ("blocks",), INDICES, X.device)
     check_tensor("num_tokens_post_padded", num_tokens_post_padded, (1,), INDICES, X.device)
-    if abs(len(expert_ids) * MOE_BLOCK - len(sorted_token_ids)) >= MOE_BLOCK:
+    if abs(expert_ids.numel() * MOE_BLOCK - sorted_token_ids.numel()) >= MOE_BLOCK:
         raise ValueError(f"expert_ids has {len(expert_ids)} entries; expected one for every {MOE_BLOCK} sorted ids")
-    ids = expert_ids.new_full((tokens * top_k,), -1)
+    ids = expert_ids.new_full((tokens, top_k), -1)
     _unsort(ids, sorted_token_ids, expert_ids, num_tokens_post_padded, MOE_BLOCK)
-    return ggml_moe_a8_vec(X, W, ids, top_k, quant_type, row, tokens)
+    return moe_matmul(X, _weight(W, quant_type, row), ids).view(tokens * top_k, row)
 
 
 def ggml_moe_get_block_size(quant_type: int) -> int:

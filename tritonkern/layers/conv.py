@@ -14,7 +14,7 @@ from tritonkern.runtime.registry import register
 # The window and the taps live in registers.
 MAX_WIDTH = 16
 
-_conv = register(
+conv_op = register(
     "causal_conv1d",
     launch_conv,
     reference.causal_conv1d,
@@ -46,7 +46,7 @@ def causal_conv1d(
     """
     state_shape = _check_inputs(x, weight, bias, activation)
     check_sequences(x, cu_seqlens, initial_state, state_shape)
-    return _conv(x, weight, bias, activation, initial_state, cu_seqlens)
+    return conv_op(x, weight, bias, activation, initial_state, cu_seqlens)
 
 
 def causal_conv1d_step(
@@ -79,11 +79,16 @@ def causal_conv1d_record(states: Tensor, tokens: int) -> Tensor:
 def _check_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> tuple[int, int]:
     """Returns the shape of one state."""
     check_tensor("x", x, ("batch", "T", "channels"))
-    check_tensor("weight", weight, (x.shape[2], "width"), device=x.device)
-    channels, width = weight.shape
+    check_choice("activation", activation, (None, *ACTIVATIONS))
+    return check_filter(weight, bias, x.shape[2], x.device)
+
+
+def check_filter(weight: Tensor, bias: Tensor | None, channels: int, device: torch.device) -> tuple[int, int]:
+    """Returns the shape of one state."""
+    check_tensor("weight", weight, (channels, "width"), device=device)
+    width = weight.shape[1]
     if not 2 <= width <= MAX_WIDTH:
         raise ValueError(f"weight has a width of {width}; expected 2 to {MAX_WIDTH}")
     if bias is not None:
-        check_tensor("bias", bias, (channels,), device=x.device)
-    check_choice("activation", activation, (None, *ACTIVATIONS))
+        check_tensor("bias", bias, (channels,), device=device)
     return width - 1, channels

@@ -152,7 +152,7 @@ def launch_conv(
     launch(
         conv_kernel, card, (count_pieces(x, cu_seqlens, tile.tokens) * ceil_div(channels, tile.channels),),
         *token_rows(x), packed(weight), packed(bias), packed(initial_state), y, final,
-        packed(cu_seqlens), len(final), x.shape[1],
+        packed(cu_seqlens), final.shape[0], x.shape[1],
         CHANNELS=channels, WIDTH=width, ACTIVATION=activation, BLOCK=tile.channels, TOKENS=tile.tokens,
         GROUP=tile.group, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
@@ -171,7 +171,7 @@ def launch_conv_step(
     speculative: bool,
 ) -> Tensor:
     channels, width = weight.shape
-    card, y = card_of(x), x.new_empty(x.shape)
+    card, y = card_of(x), x.new_empty(*x.shape)
     tile = conv_tiles.step_tile(card)
     launch(
         conv_step_kernel, card, (x.shape[0] * ceil_div(channels, tile.channels),),

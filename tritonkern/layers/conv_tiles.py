@@ -1,5 +1,6 @@
 """Tile choices for the causal convolution."""
 
+from functools import cache
 from typing import NamedTuple
 
 from tritonkern.runtime.card import Card
@@ -14,11 +15,13 @@ class ConvTile(NamedTuple):
     warps: int
 
 
+@cache
 def scan_tile(card: Card) -> ConvTile:
     tokens, group = (16, 16) if card.family == "hopper" else (32, 8)
     return ConvTile(channels=4 * 2 * card.wave, tokens=tokens, group=group, warps=2)
 
 
+@cache
 def step_tile(card: Card) -> ConvTile:
     """One channel a thread: a step is too small to be anything but latency."""
     return ConvTile(channels=4 * card.wave, tokens=16, group=4, warps=4)
