@@ -122,7 +122,7 @@ def gated_norm(name, device, weight_dtype):
 @pytest.mark.parametrize("name", ["nemotron_h", "qwen3_5"])
 @torch.no_grad()
 def test_the_gated_norms_kernel_on_slices_of_16_bits(monkeypatch, device, name, weight_dtype):
-    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device.type == "cpu")))
     norm, x, gate = gated_norm(name, device, weight_dtype)
     dtype, expected = norm(x, gate).dtype, norm(x.float(), gate)
     with patch_transformers(), Calls() as calls:
