@@ -9,6 +9,7 @@ from tritonkern.ref import delta as reference
 from tritonkern.ref.accuracy import relative_error
 
 BF16 = torch.bfloat16
+either_solve = pytest.mark.parametrize("normalize", [False, True])
 
 
 def plain(inputs, log_decay):
@@ -54,19 +55,26 @@ def test_gates_given_as_they_are(device, strongest):
     DELTA.check(few, (delta_step(states, **few), states))
 
 
+@either_solve
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-def test_huge_decay_beside_weak_decay(device, dtype):
+def test_huge_decay_beside_weak_decay(device, dtype, normalize):
     log_decay = torch.where(torch.rand(1, 150, 2) < 0.5, -1e8, -0.01)
-    DELTA.check(plain(delta_inputs(device, dtype, 150), log_decay))
+    DELTA.check(plain(delta_inputs(device, dtype, 150), log_decay) | {"normalize": normalize})
 
 
+def test_long_keys_that_only_the_decay_keeps_stable(device):
+    inputs = plain(delta_inputs(device, BF16, 70), torch.full((1, 70, 2), -5.0))
+    DELTA.check(inputs | {"k": inputs["k"] * 8})
+
+
+@either_solve
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=name_of)
 @pytest.mark.parametrize("rate", [0.05, 0.95])
-def test_identical_keys_with_almost_no_decay(device, dtype, rate):
+def test_identical_keys_with_almost_no_decay(device, dtype, rate, normalize):
     inputs = plain(delta_inputs(device, dtype, 128), torch.full((1, 128, 2), -1e-6))
     inputs["k"][:] = inputs["k"][:, :1].clone()
     inputs["beta"].fill_(rate)
-    DELTA.check(inputs)
+    DELTA.check(inputs | {"normalize": normalize})
 
 
 @pytest.mark.large

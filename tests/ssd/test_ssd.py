@@ -6,6 +6,7 @@ import torch
 from tests.recurrent.cases import DTYPES, SSD, bounds, name_of, ssd_inputs, take
 from tritonkern.ref import ssd as reference
 from tritonkern.ref.accuracy import relative_error
+from tritonkern.runtime.card import CARDS
 from tritonkern.ssd import ssd_scan, ssd_step, tiles
 
 BF16 = torch.bfloat16
@@ -78,6 +79,21 @@ def test_scores_made_in_the_walk(device, monkeypatch):
     choose = tiles.scan_tile
     monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(share_scores=False))
     SSD.check(ssd_inputs(device, BF16, 70))
+
+
+def test_exact_updates_leave_no_rounding_in_the_state(device, monkeypatch):
+    choose = tiles.scan_tile
+    monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(exact=True))
+    monkeypatch.setattr(tiles, "segment_length", lambda *_: 128)
+    inputs = ssd_inputs(device, BF16, 300)
+    assert relative_error(SSD.check(inputs)[1], SSD.expected(inputs)[1]) < 1e-4
+
+
+def test_a_pack_is_cut_only_if_it_has_few_sequences():
+    card = CARDS["sm_90"]
+    tile = tiles.scan_tile(card, True, 48, 64, 128)
+    few, many = (tiles.segment_length(card, tile, 48, 48 * sequences, 8192) for sequences in (4, 200))
+    assert few < 8192 <= many
 
 
 def test_bad_arguments_are_refused():

@@ -43,7 +43,10 @@ def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
     exponent = decay[None, :] - decay[:, None]
     if residue is not None:
         exponent += residue[None, :] - residue[:, None]
-    return tl.exp2(tl.where(token[:, None] <= token[None, :], exponent, -float("inf")))
+    j, i = token[:, None], token[None, :]
+    # Both say j <= i. In NVIDIA's layout the left side is one register for each thread, and the right side constants.
+    is_past = j <= i if is_hip() else (i & 6) - (j & ~8) >= (j & 8) - (i & ~6)
+    return tl.exp2(tl.where(is_past, exponent, -float("inf")))
 
 
 @triton.jit
@@ -72,6 +75,18 @@ def chained(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
     if is_hip():
         x = tl.where(tl.arange(0, x.shape[1])[None, :] >= 0, x, earlier)
     return x
+
+
+@triton.jit
+def spare_buffer(slices: tl.tuple) -> None:
+    """Have Triton's pipeline keep one buffer less for these operands, as it does for blocks that go to registers.
+
+    The read is dropped from the machine code. Every product of them must have ended by the end of the loop's body.
+    """
+    if not INTERPRETED:
+        for part in tl.static_range(len(slices)):
+            bits = slices[part].to(tl.int16, bitcast=True)
+            tl.inline_asm_elementwise("", "=r,r", [bits], tl.int16, is_pure=False, pack=2)
 
 
 @triton.jit

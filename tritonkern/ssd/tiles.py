@@ -16,21 +16,24 @@ class ScanTile(NamedTuple):
     """`share_scores` computes B C^T once for each group, and not in each head's walk.
 
     Sequences are cut until each compute unit has `residents` programs. `sum_stages` is the walk's `stages` in the pass
-    that sums the segments.
+    that sums the segments. `early` updates the state before the outputs are made, which takes more registers and less
+    shared memory. `exact` spends a product on keeping the updates' rounding out of the state.
     """
 
     walk: Walk
     share_scores: bool
     residents: int
     sum_stages: int
+    early: bool = False
+    exact: bool = False
 
 
-def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int, is_pack: bool) -> ScanTile:
+def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int) -> ScanTile:
     if card.family == "hopper" and is_bf16 and state_dim <= 128:
-        # With few heads or short sequences, two shallow pipelines on a compute unit beat one deep one.
-        stages, residents = (2, 2) if heads <= 96 or is_pack else (4, 1)
-        walk = fitted(Walk(64, 64, 128, 4, stages, descriptors=True), state_dim, head_dim)
-        return ScanTile(walk, share_scores=False, residents=residents, sum_stages=4)
+        # Three stages are the fewest that load ahead. With `early`, two such programs fit on a compute unit.
+        walk = fitted(Walk(64, 64, 128, 4, 3, descriptors=True), state_dim, head_dim)
+        residents = 2 if heads <= 96 else 1
+        return ScanTile(walk, share_scores=False, residents=residents, sum_stages=4, early=True, exact=True)
     walk = portable_walk(card, is_bf16, state_dim, head_dim)
     return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 
