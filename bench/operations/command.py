@@ -43,6 +43,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="+", choices=OPS)
     parser.add_argument("--tokens", nargs="+", type=positive, default=[1, 8, 64, 512, 2048, 8192])
+    parser.add_argument(
+        "--packs", nargs="+", type=recurrences.pack, default=[], help="also scan these packed lengths: 5,70,200x37"
+    )
     parser.add_argument("--models", nargs="+", choices=shapes.DENSE, default=list(shapes.DENSE), help="whose shapes")
     parser.add_argument(
         "--shapes",

@@ -16,6 +16,7 @@ from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.conv import causal_conv1d
 from tritonkern.ref.delta import delta_scan
 from tritonkern.ref.ssd import ssd_scan
+from tritonkern.tools.options import positive
 
 STEP_SEQUENCES = 32
 CHECKED_TOKENS = 300
@@ -77,12 +78,18 @@ def _per_token(inputs: Inputs) -> Inputs:
 def _expected(op: _Op, inputs: Inputs, **more: Tensor) -> Tensor:
     """The first tokens' outputs, from float64."""
     short = inputs | {name: value[:, :CHECKED_TOKENS] for name, value in _per_token(inputs).items()} | more
-    return op.reference(**{name: v.double() if isinstance(v, Tensor) else v for name, v in short.items()})[0]
+    floats = {name: v.double() for name, v in short.items() if isinstance(v, Tensor) and v.is_floating_point()}
+    return op.reference(**short | floats)[0]
 
 
-def _scan_case(name: str, options: Namespace, shape: tuple[int, int], tokens: int) -> Case:
-    op = OPS[name]
-    inputs = op.inputs(options, (1, tokens), *shape)
+def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: list[int]) -> Case:
+    """More than one length makes a pack."""
+    op, tokens = OPS[name], sum(lengths)
+    inputs, checked, variant = op.inputs(options, (1, tokens), *shape), {}, "scan"
+    if len(lengths) > 1:
+        bounds, variant = torch.tensor([0, *lengths]).cumsum(0), f"pack of {len(lengths)}"
+        inputs["cu_seqlens"] = bounds.to(options.device)
+        checked["cu_seqlens"] = bounds.clamp(max=CHECKED_TOKENS).unique().to(options.device)
     out, state = op.scan(**inputs)
     calls, nbytes = min(max(32768 // tokens, 2), 32), out.nbytes + sum(v.nbytes for v in _per_token(inputs).values())
 
@@ -90,9 +97,9 @@ def _scan_case(name: str, options: Namespace, shape: tuple[int, int], tokens: in
         return min(graph_seconds(choice, calls, options.device) for choice in choices)
 
     return Case(
-        name, "x".join(map(str, shape)), "scan", tokens, lambda _: op.scan(**inputs), calls,
-        lambda: relative_error(out[:, :CHECKED_TOKENS], _expected(op, inputs)),
-        TOLERANCES["scan"][options.dtype], op.flops * tokens * state.numel(), nbytes,
+        name, "x".join(map(str, shape)), variant, tokens, lambda _: op.scan(**inputs), calls,
+        lambda: relative_error(out[:, :CHECKED_TOKENS], _expected(op, inputs, **checked)),
+        TOLERANCES["scan"][options.dtype], op.flops * tokens * state[0].numel(), nbytes + state[1:].nbytes,
         {peer: partial(fastest, choices) for peer, choices in peers.of(name, inputs).items()},
     )  # fmt: skip
 
@@ -109,8 +116,16 @@ def _step_case(name: str, options: Namespace, shape: tuple[int, int]) -> Case:
     )  # fmt: skip
 
 
+def pack(text: str) -> list[int]:
+    """The lengths that "5,70,3x37" stands for: 5, 70, 37, 37 and 37."""
+    runs = (part.rpartition("x") for part in text.split(","))
+    return [positive(length) for count, _, length in runs for _ in range(positive(count or "1"))]
+
+
 def cases(name: str, options: Namespace, llama: object) -> Iterator[Case]:
     """A length of 1 times the step."""
     for shape in options.shapes or shapes.of_models(OPS[name].models, options.models):
         for tokens in options.tokens:
-            yield _step_case(name, options, shape) if tokens == 1 else _scan_case(name, options, shape, tokens)
+            yield _step_case(name, options, shape) if tokens == 1 else _scan_case(name, options, shape, [tokens])
+        for lengths in options.packs:
+            yield _scan_case(name, options, shape, lengths)
