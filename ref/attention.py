@@ -2,16 +2,38 @@
 
 Tokens are [batch, n, heads, head_dim] and a cache is [slots, kv_heads, capacity, head_dim]. Sequence b lives in slot
 slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ... Tokens past the capacity are not stored.
+
+A q8_0 cache holds int8 codes, and `scales` [slots, kv_heads, capacity, 2, groups]: for a key and for a value, one for
+each 32 columns. A scale is a bf16 number, which unlike fp16 has the range of any activation.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tritonkern.ref.norms import rms_norm
 from tritonkern.ref.precision import widen
 
 QUERIES_AT_ONCE = 256
+SCALE_SPAN = 32
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., head_dim] -> int8 codes of that shape, and bf16 scales [..., groups]."""
+    groups = pad(widen(x), (0, -x.shape[-1] % SCALE_SPAN)).unflatten(-1, (-1, SCALE_SPAN))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
+    codes = (groups / scales.where(scales > 0, 1) + 0.5).floor().clamp(-127, 127)
+    return codes.flatten(-2)[..., : x.shape[-1]].to(torch.int8), scales[..., 0]
+
+
+def read_cache(keys: Tensor, values: Tensor, scales: Tensor | None, where: Any = ...) -> tuple[Tensor, Tensor]:
+    """The keys and values at the index `where`, as floats."""
+    if scales is None:
+        return keys[where], values[where]
+    factors = widen(scales[where]).repeat_interleave(SCALE_SPAN, -1)[..., : keys.shape[3]]
+    return keys[where] * factors[..., 0, :], values[where] * factors[..., 1, :]
 
 
 def rope(x: Tensor, starts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
@@ -42,6 +64,7 @@ def rope_and_store(
     gains: Tensor | None,
     eps: float,
     turned_q: Tensor | None,
+    scales: Tensor | None = None,
 ) -> None:
     """Write k and v to the cache, and q to `turned_q`. `gains` [2, head_dim] normalise q and k before they turn."""
     if gains is not None:
@@ -51,9 +74,12 @@ def rope_and_store(
     if turned_q is not None:
         turned_q.copy_(q)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
-        for cache, new in ((keys, k), (values, v)):
+        for which, (cache, new) in enumerate(((keys, k), (values, v))):
             place = cache[slot, :, start : start + k.shape[1]]
-            place.copy_(new[index, : place.shape[1]].transpose(0, 1))
+            stored = new[index, : place.shape[1]].transpose(0, 1)
+            if scales is not None:
+                stored, scales[slot, :, start : start + k.shape[1], which] = quantize(stored)
+            place.copy_(stored)
 
 
 def attention(
@@ -65,16 +91,18 @@ def attention(
     scale: float,
     decoding: bool = False,
     lengths: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q k) v over each token's own and earlier positions. Head h reads kv head h // group."""
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
         stored = min(start + (q.shape[1] if lengths is None else int(lengths[index])), keys.shape[2])
+        cached = read_cache(keys, values, scales, (slot, slice(None), slice(stored)))
         for first in range(0, q.shape[1], QUERIES_AT_ONCE):
             queries = widen(q[index, first : first + QUERIES_AT_ONCE]).transpose(0, 1)
             positions = torch.arange(start + first + queries.shape[1], device=q.device)
             visible = positions[:stored] <= positions[start + first :, None]
-            k, v = (cache[None, slot, :, : visible.shape[1]].to(queries.dtype) for cache in (keys, values))
+            k, v = (cache[None, :, : visible.shape[1]].to(queries.dtype) for cache in cached)
             mixed = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
             out[index, first : first + QUERIES_AT_ONCE] = mixed[0].transpose(0, 1)
     return out

@@ -81,6 +81,36 @@ def test_padding_is_not_read(device):
     assert torch.equal(out[:, :5], attention(q, keys, values, slots, starts, scale))
 
 
+def quantized(arguments):
+    """The arguments with a q8_0 cache, and its scales, which are NaN wherever nothing was stored."""
+    q, keys, values, *rest = arguments
+    (keys, key_scales), (values, value_scales) = map(reference.quantize, (keys, values))
+    return (q, keys, values, *rest), torch.stack([key_scales, value_scales], 3)
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "size"), [(16, 1, 128, 1e30), (2, 2, 256, 1e-30), (6, 1, 72, 1), (16, 1, 8, 1)]
+)
+def test_a_q8_0_cache(device, decoding, heads, kv_heads, head_dim, size):
+    q, keys, values, *rest = case(device, [150, 0], 3 if decoding else 23, heads, kv_heads, head_dim)
+    uneven = 0.7 ** (torch.arange(head_dim, device=device) // 32)
+    (q, keys, values, *rest), scales = quantized((q, keys * uneven, values * uneven.flip(0) * size, *rest))
+    expected = reference.attention(q.double(), *reference.read_cache(keys, values, scales.double()), *rest)
+    out = attention(q, keys, values, *rest, decoding, scales=scales)
+    assert relative_error(out.flatten(2), expected.flatten(2), per_row=True) < TOLERANCES["elementwise"][q.dtype]
+
+
+def test_decoding_from_q8_0_is_batch_invariant(device):
+    (q, keys, values, slots, starts, scale), scales = quantized(case(device, [62, 510], 5, 16, 1, 128))
+    together = attention(q, keys, values, slots, starts, scale, True, scales=scales)
+    for row, token in [(0, 0), (0, 4), (1, 1), (1, 2)]:
+        one = slice(row, row + 1)
+        places = slots[one].clone(), starts[one] + token
+        alone = attention(q[one, token, None], keys, values, *places, scale, True, scales=scales)
+        assert torch.equal(alone[0, 0], together[row, token])
+
+
 def test_no_tokens(device):
     assert attention(*case(device, [4], 0, 2, 1, 64)).shape == (1, 0, 2, 64)
 
@@ -110,5 +140,10 @@ def test_bad_arguments(device):
         attention(q, keys[:, :, :6], values[:, :, :6], slots, starts, scale)
     with pytest.raises(TypeError, match="q has dtype"):
         attention(q.float(), keys.float(), values.float(), slots, starts, scale)
+    codes, scales = quantized((q, keys, values, slots, starts, scale))
+    with pytest.raises(TypeError, match="int8 with scales"):
+        attention(*codes)
+    with pytest.raises(TypeError, match="scales has dtype"):
+        attention(*codes, scales=scales.half())
     with pytest.raises(ValueError, match="size 512"):
         attention(*case(device, [0], 1, 1, 1, 512))

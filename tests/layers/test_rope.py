@@ -1,5 +1,7 @@
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import quants
 
 from tritonkern.layers.rope import HeadNorm, Rope, rope_and_store
 from tritonkern.ref import attention as reference
@@ -60,6 +62,32 @@ def test_float32_heads_are_normalised_and_rounded_once(device, head_dim, pairs):
         expected = reference.rope(expected, starts, *rope) if rope else expected
         assert relative_error(out, expected, per_row=True) < TOLERANCES["elementwise"][torch.bfloat16]
     assert torch.equal(cache[1, :, :, 70:].transpose(1, 2), v.bfloat16())
+
+
+def test_the_reference_loses_no_more_than_llama_cpps_q8_0():
+    x = torch.randn(1, 1, 200, 128)
+    theirs = torch.from_numpy(quants.dequantize(quants.quantize(x.numpy(), Type.Q8_0), Type.Q8_0))
+    codes, scales = reference.quantize(x)
+    ours, _ = reference.read_cache(codes, codes, torch.stack([scales, scales], 3))
+    assert codes.nbytes + scales.nbytes == x.numel() * 34 // 32
+    assert relative_error(ours, x) < 1.02 * relative_error(theirs, x)
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), [(128, torch.bfloat16), (72, torch.float32), (8, torch.bfloat16)])
+def test_stores_q8_0_at_any_magnitude_and_not_past_the_capacity(device, head_dim, dtype):
+    sizes = torch.tensor([1e30, 0, 1e-30, 1, 1], device=device)[:, None, None]
+    q, k, v = (sizes * torch.randn(2, 5, 9, head_dim, device=device)).to(dtype).split([3, 3, 3], 2)
+    places = torch.tensor([2, 0], device=device), torch.tensor([0, 66], device=device)
+    codes = torch.ones(2, 2, 3, 3, 70, head_dim, dtype=torch.int8, device=device)
+    scales = torch.ones(2, 3, 3, 70, 2, -(-head_dim // 32), dtype=torch.bfloat16, device=device)
+
+    turned_q = rope_and_store(q, k, v, *codes[0], *places, None, None, scales[0])
+
+    reference.rope_and_store(q, k.double(), v.double(), *codes[1], *places, None, False, None, 0, None, scales[1])
+    assert torch.equal(turned_q, q.bfloat16())
+    assert torch.equal(*scales) and torch.equal(*codes)
+    _, values = reference.read_cache(*codes[0], scales[0], (2, slice(None), slice(5)))
+    assert relative_error(values, v[0].transpose(0, 1), per_row=True) < 32**0.5 / 254
 
 
 def test_never_writes_past_the_capacity(device):

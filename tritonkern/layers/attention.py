@@ -22,6 +22,7 @@ from tritonkern.runtime.registry import register, runs_kernels
 LARGEST_HEAD = 256
 # Below every score, and finite so that the difference of two is never NaN.
 NO_SCORE = tl.constexpr(-1e30)
+SCALE_SPAN = tl.constexpr(reference.SCALE_SPAN)
 
 
 @triton.jit
@@ -35,10 +36,43 @@ def _narrow_weights(weights: tl.tensor, dtype: tl.constexpr, ROUND_BY_HAND: tl.c
 
 
 @triton.jit
+def _read_block(
+    cache: tl.tensor, scales: tl.tensor, first_key: tl.tensor, end: tl.tensor, WHICH: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    ROUND_BY_HAND: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[KEYS, PADDED_DIM] in 16 bits: keys if WHICH is 0, or values. q8_0 is expanded here, so it needs no scratch."""
+    rows, columns = tl.arange(0, KEYS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    present = columns < HEAD_DIM
+    if MASKED:
+        present &= first_key + rows < end
+    block = tl.load(cache + tl.cast(first_key, tl.int64) * HEAD_DIM + (rows * HEAD_DIM + columns), present, 0)
+    if scales is not None:
+        GROUPS: tl.constexpr = (HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN
+        scales += (tl.cast(first_key, tl.int64) * 2 + WHICH) * GROUPS
+        groups = tl.arange(0, PADDED_DIM // SCALE_SPAN)[None, :]
+        scaled = groups < GROUPS
+        if MASKED:
+            scaled &= first_key + rows < end
+        factors = tl.load(scales + (rows * 2 * GROUPS + groups), scaled, 0.0)[:, :, None]
+        codes = tl.reshape(block, KEYS, PADDED_DIM // SCALE_SPAN, SCALE_SPAN)
+        if ROUND_BY_HAND:
+            # Scales that are half a unit larger make cutting as good as rounding, which saves an add for each value.
+            bits = (codes.to(tl.float32) * (factors.to(tl.float32) * (1 + 2**-8.5))).to(tl.uint32, bitcast=True)
+            # Without this sum of one term, Triton expands after sharing the block, so once in every wave.
+            bits = tl.sum(tl.reshape(bits, KEYS, PADDED_DIM, 1), 2)
+            block = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        else:
+            block = tl.reshape(codes.to(tl.bfloat16) * factors, KEYS, PADDED_DIM)
+    return block
+
+
+@triton.jit
 def _attend_block(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     first_key: tl.tensor,
     end: tl.tensor,
     positions: tl.tensor,
@@ -52,20 +86,15 @@ def _attend_block(
     ROUND_BY_HAND: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold a block of keys into the running peak score, sum of exp2(score - peak), and weighted sum of values."""
-    columns = tl.arange(0, q.shape[1])
     key_positions = first_key + tl.arange(0, KEYS)
-    offsets = tl.arange(0, KEYS)[:, None] * HEAD_DIM + columns[None, :]
-    block = tl.cast(first_key, tl.int64) * HEAD_DIM
-    present = (columns < HEAD_DIM)[None, :]
-    if MASKED:
-        present &= (key_positions < end)[:, None]
-    scores = dot(q, tl.trans(tl.load(keys + block + offsets, present, 0.0)))
+    k = _read_block(keys, scales, first_key, end, 0, HEAD_DIM, q.shape[1], KEYS, MASKED, ROUND_BY_HAND)
+    scores = dot(q, tl.trans(k))
     if MASKED:
         scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
     fade = tl.exp2(peak - new_peak)
-    v = tl.load(values + block + offsets, present, 0.0)
+    v = _read_block(values, scales, first_key, end, 1, HEAD_DIM, q.shape[1], KEYS, MASKED, ROUND_BY_HAND)
     mixed = dot(_narrow_weights(weights, v.dtype, ROUND_BY_HAND), v, mixed * fade[:, None])
     return new_peak, fma(total, fade, tl.sum(weights, 1)), mixed
 
@@ -75,6 +104,7 @@ def attention_kernel(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
@@ -110,9 +140,11 @@ def attention_kernel(
         if split * KEYS >= end:
             return
 
-    cache = (tl.load(slots + sequence).to(tl.int64) * KV_HEADS + kv_head) * capacity * HEAD_DIM
-    keys += cache
-    values += cache
+    cache = (tl.load(slots + sequence).to(tl.int64) * KV_HEADS + kv_head) * capacity
+    keys += cache * HEAD_DIM
+    values += cache * HEAD_DIM
+    if scales is not None:
+        scales += cache * 2 * ((HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN)
     rows = first_row + tl.arange(0, ROWS)
     positions = start + rows // GROUP
     tokens = sequence.to(tl.int64) * length + rows // GROUP
@@ -130,13 +162,14 @@ def attention_kernel(
         first_masked = tl.minimum(start + first_row // GROUP + 1, end) // KEYS * KEYS
         for key in range(0, first_masked, KEYS):
             peak, total, mixed = _attend_block(
-                queries, keys, values, key, end, positions, scale, peak, total, mixed,
+                queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
                 HEAD_DIM, KEYS, False, ROUND_BY_HAND,
             )  # fmt: skip
     for key in tl.range(first_masked, end, SPLITS * KEYS, disable_licm=FRUGAL):
         peak, total, mixed = _attend_block(
-            queries, keys, values, key, end, positions, scale, peak, total, mixed, HEAD_DIM, KEYS, True, ROUND_BY_HAND
-        )
+            queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
+            HEAD_DIM, KEYS, True, ROUND_BY_HAND,
+        )  # fmt: skip
 
     # A row that saw no key has a total of 0. The merge does not read it.
     total = tl.maximum(total, 1e-30)
@@ -175,8 +208,8 @@ def merge_splits_kernel(
     tl.store(out + row * HEAD_DIM + columns, narrow(merged, out.dtype.element_ty), columns < HEAD_DIM)
 
 
-def _padded(head_dim: int) -> int:
-    return max(ceil_pow2(head_dim), 16)
+def _padded(head_dim: int, scales: Tensor | None) -> int:
+    return max(ceil_pow2(head_dim), 16 if scales is None else reference.SCALE_SPAN)
 
 
 def attend(
@@ -188,11 +221,12 @@ def attend(
     scale: float,
     lengths: Tensor | None,
     tile: AttentionTile,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """`attention` with any tile, and no checks."""
     batch, length, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = keys.shape
-    card, padded_dim, group = card_of(q), _padded(head_dim), heads // kv_heads
+    card, padded_dim, group = card_of(q), _padded(head_dim, scales), heads // kv_heads
     sizes = {"HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "KEYS": tile.keys, "SPLITS": tile.splits}
     out = parts = q.new_empty(q.shape)
     log_totals = None
@@ -202,7 +236,7 @@ def attend(
     q = token_major(q)
     launch(
         attention_kernel, card, (batch * ceil_div(length * group, tile.rows) * kv_heads, tile.splits),
-        q, keys, values, slots, starts, lengths, parts, log_totals, scale, length, capacity, q.stride(0),
+        q, keys, values, scales, slots, starts, lengths, parts, log_totals, scale, length, capacity, q.stride(0),
         KV_HEADS=kv_heads, GROUP=group, ROWS=tile.rows, ROUND_BY_HAND=card.backend != "cuda", **sizes,
         FRUGAL=tile.frugal, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -223,9 +257,10 @@ def _launch(
     scale: float,
     decoding: bool,
     lengths: Tensor | None,
+    scales: Tensor | None,
 ) -> Tensor:
-    tile = attention_tile(card_of(q), keys.shape[1], _padded(q.shape[3]), decoding)
-    return attend(q, keys, values, slots, starts, scale, lengths, tile)
+    tile = attention_tile(card_of(q), keys.shape[1], _padded(q.shape[3], scales), decoding)
+    return attend(q, keys, values, slots, starts, scale, lengths, tile, scales)
 
 
 _op = register("attention", _launch, reference.attention, lambda q, *_: q.new_empty(q.shape))
@@ -245,15 +280,16 @@ def attention(
     scale: float,
     decoding: bool = False,
     lengths: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of q [batch, n, heads, head_dim] over a cache [slots, kv_heads, capacity, head_dim].
 
     Sequence b lives in slot slots[b], and its tokens, already stored, start at position starts[b]. Kernels take fp16
     and bf16. `decoding` splits the keys over programs and makes the result batch-invariant. Tokens from lengths[b] on
-    are padding: their keys are not read, and their results mean nothing.
+    are padding: their keys are not read, and their results mean nothing. With `scales`, the cache is q8_0 as in
+    ref/attention.py, and kernels take bf16 only.
     """
-    check_cache(q, keys, values, slots, starts)
-    check_tensor("q", q, dtypes=(keys.dtype,))
+    check_tensor("q", q, dtypes=(check_cache(q, keys, values, slots, starts, scales),))
     if runs_kernels(q.device):
         check_tensor("q", q, dtypes=(torch.float16, torch.bfloat16))
     if lengths is not None:
@@ -262,4 +298,4 @@ def attention(
     check_head_dim(q.shape[3])
     if not scale > 0:
         raise ValueError(f"scale is {scale}; expected a positive number")
-    return _op(q, keys, values, slots, starts, scale, decoding, lengths)
+    return _op(q, keys, values, slots, starts, scale, decoding, lengths, scales)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.layers.arguments import check_cache, token_major
+from tritonkern.layers.attention import SCALE_SPAN
 from tritonkern.layers.norms import inverse_rms
 from tritonkern.layers.tiles import row_warps
 from tritonkern.ref import attention as reference
@@ -52,10 +53,32 @@ def _turned(
     return result
 
 
+@triton.jit
+def _stored_form(
+    x: tl.tensor, cache: tl.tensor, scales: tl.tensor, rows: tl.tensor, kept: tl.tensor,
+    HEAD_DIM: tl.constexpr, WHICH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """x [heads, columns] in the cache's type. For q8_0, it writes the scales of the `rows` that are `kept`."""
+    if scales is None:
+        result = narrow(x, cache.dtype.element_ty)
+    else:
+        GROUPS: tl.constexpr = (HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN
+        inside = tl.where(tl.arange(0, x.shape[1])[None, :] < HEAD_DIM, x, 0.0)
+        grouped = tl.reshape(inside, x.shape[0], x.shape[1] // SCALE_SPAN, SCALE_SPAN)
+        factors = narrow(tl.max(tl.abs(grouped), 2) / 127, tl.bfloat16)
+        groups = tl.arange(0, x.shape[1] // SCALE_SPAN)[None, :]
+        tl.store(scales + (rows * 2 + WHICH) * GROUPS + groups, factors, kept & (groups < GROUPS))
+        divisors = factors.to(tl.float32)[:, :, None]
+        # 16-bit inputs often fall exactly between two codes, where an approximate quotient would choose either.
+        codes = tl.floor(tl.div_rn(grouped, tl.where(divisors > 0, divisors, 1.0)) + 0.5)
+        result = tl.reshape(tl.clamp(codes, -127.0, 127.0).to(tl.int8), x.shape)
+    return result
+
+
 @triton.jit(do_not_specialize=["slots", "starts", "length", "capacity"])
 def rope_and_store_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, starts: tl.tensor,
-    frequencies: tl.tensor, gains: tl.tensor, turned_q: tl.tensor,
+    frequencies: tl.tensor, gains: tl.tensor, turned_q: tl.tensor, scales: tl.tensor,
     eps: float, length: int, capacity: int, q_stride: int, k_stride: int, v_stride: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_DIM: tl.constexpr,
@@ -86,10 +109,12 @@ def rope_and_store_kernel(
         heads = tl.arange(0, PADDED_HEADS)[:, None]
         in_q = (heads < HEADS) & (columns < HEAD_DIM)
         query = _turned(q + token * q_stride + heads * HEAD_DIM, columns, in_q, turn, gains, eps, HEAD_DIM, 0)
-        tl.store(turned_q + (token * HEADS + heads) * HEAD_DIM + columns, narrow(query, keys.dtype.element_ty), in_q)
-    cached = ((slot * KV_HEADS + kv_heads) * capacity + position) * HEAD_DIM + columns
-    tl.store(keys + cached, narrow(key, keys.dtype.element_ty), present & (position < capacity))
-    tl.store(values + cached, narrow(value, keys.dtype.element_ty), present & (position < capacity))
+        places = turned_q + (token * HEADS + heads) * HEAD_DIM + columns
+        tl.store(places, narrow(query, turned_q.dtype.element_ty), in_q)
+    rows, kept = (slot * KV_HEADS + kv_heads) * capacity + position, (kv_heads < KV_HEADS) & (position < capacity)
+    cached, stored = rows * HEAD_DIM + columns, present & (position < capacity)
+    tl.store(keys + cached, _stored_form(key, keys, scales, rows, kept, HEAD_DIM, 0), stored)
+    tl.store(values + cached, _stored_form(value, values, scales, rows, kept, HEAD_DIM, 1), stored)
 
 
 def _launch(
@@ -105,21 +130,24 @@ def _launch(
     gains: Tensor | None,
     eps: float,
     turned_q: Tensor | None,
+    scales: Tensor | None,
 ) -> None:
     batch, length, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = keys.shape
     card, pairs = card_of(q), 0 if frequencies is None else len(frequencies)
+    padded_dim = max(ceil_pow2(head_dim), 1 if scales is None else reference.SCALE_SPAN)
     q, k, v = token_major(q), token_major(k), token_major(v)
     launch(
         rope_and_store_kernel, card, (batch * length,), q, k, v, keys, values, slots, starts, frequencies, gains,
-        turned_q, eps, length, capacity, q.stride(0), k.stride(0), v.stride(0),
+        turned_q, scales, eps, length, capacity, q.stride(0), k.stride(0), v.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PADDED_HEADS=ceil_pow2(heads),
-        PADDED_KV_HEADS=ceil_pow2(kv_heads), PADDED_DIM=ceil_pow2(head_dim), PAIRS=pairs, INTERLEAVED=interleaved,
-        num_warps=row_warps(card, ceil_pow2(kv_heads if turned_q is None else heads) * ceil_pow2(head_dim)),
+        PADDED_KV_HEADS=ceil_pow2(kv_heads), PADDED_DIM=padded_dim, PAIRS=pairs, INTERLEAVED=interleaved,
+        num_warps=row_warps(card, ceil_pow2(kv_heads if turned_q is None else heads) * padded_dim),
     )  # fmt: skip
 
 
-_op = register("rope_and_store", _launch, reference.rope_and_store, lambda *_: None, ("keys", "values", "turned_q"))
+_WRITTEN = "keys", "values", "turned_q", "scales"
+_op = register("rope_and_store", _launch, reference.rope_and_store, lambda *_: None, _WRITTEN)
 
 
 def rope_and_store(
@@ -132,13 +160,14 @@ def rope_and_store(
     starts: Tensor,
     rope: Rope | None,
     norm: HeadNorm | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """Normalise q and k and turn them by their positions, write k and v into `keys` and `values`, and return q.
 
-    q is [batch, n, heads, head_dim], and comes back in the cache's dtype; k and v are [batch, n, kv_heads, head_dim].
-    The cache, `slots` and `starts` are as in `attention`.
+    q is [batch, n, heads, head_dim], and comes back in the cache's type of float; k and v are
+    [batch, n, kv_heads, head_dim]. The cache with its `scales`, `slots` and `starts` are as in `attention`.
     """
-    check_cache(q, keys, values, slots, starts)
+    dtype = check_cache(q, keys, values, slots, starts, scales)
     for name, tensor in (("k", k), ("v", v)):
         check_tensor(name, tensor, (*q.shape[:2], keys.shape[1], q.shape[3]), (q.dtype,), q.device)
     if rope:
@@ -149,6 +178,6 @@ def rope_and_store(
         check_tensor("gains", norm.gains, (2, q.shape[3]), (torch.float32,), q.device)
     frequencies, interleaved = (rope.frequencies.contiguous(), rope.interleaved) if rope else (None, False)
     gains, eps = (norm.gains.contiguous(), norm.eps) if norm else (None, 0.0)
-    turned_q = keys.new_empty(q.shape) if rope or norm or q.dtype != keys.dtype else None
-    _op(q, k, v, keys, values, slots, starts, frequencies, interleaved, gains, eps, turned_q)
+    turned_q = q.new_empty(q.shape, dtype=dtype) if rope or norm or q.dtype != dtype else None
+    _op(q, k, v, keys, values, slots, starts, frequencies, interleaved, gains, eps, turned_q, scales)
     return q if turned_q is None else turned_q

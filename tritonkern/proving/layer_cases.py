@@ -99,9 +99,9 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
 
 
 def _rope_reference(q: Tensor, *rest: Any) -> Tensor:
-    *cache, rope, norm = rest
+    *cache, rope, norm, scales = rest
     turned = torch.empty_like(q)
-    attention_reference.rope_and_store(q, *cache, *rope, *norm, turned)  # type: ignore[call-arg]
+    attention_reference.rope_and_store(q, *cache, *rope, *norm, turned, scales)  # type: ignore[call-arg]
     return turned
 
 
@@ -109,14 +109,22 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     start, size = 37, sizes.head_dim
     keys, values = (inputs.halves(2, sizes.kv_heads, start + length, size) for _ in range(2))
     q, k, v = (inputs.halves(1, length, heads, size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
-    cache = keys, values, inputs.ints([1])
-    for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
-        args: tuple[Any, ...] = queries, *cache, inputs.ints([first]), size**-0.5, decoding
-        label = f"attention {label}, heads of {size}"
-        yield Case(label, "attention", ELEMENTWISE, attention, attention_reference.attention, args)
     turns = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)
-    args = q, k, v, *cache, inputs.ints([start]), *turns
-    yield Case(f"rope_and_store, heads of {size}", "layer", ELEMENTWISE, rope_and_store, _rope_reference, args)
+    (key_codes, key_scales), (value_codes, value_scales) = map(attention_reference.quantize, (keys, values))
+    caches = {
+        f"heads of {size}": (keys, values, None),
+        f"q8_0 heads of {size}": (key_codes, value_codes, torch.stack([key_scales, value_scales], 3)),
+    }
+    for name, (*cache, scales) in caches.items():
+        for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
+            places = inputs.ints([1]), inputs.ints([first])
+            args: tuple[Any, ...] = queries, *cache, *places, size**-0.5, decoding, None, scales
+            label = f"attention {label}, {name}"
+            yield Case(label, "attention", ELEMENTWISE, attention, attention_reference.attention, args)
+        args = q, k, v, *cache, inputs.ints([1]), inputs.ints([start]), *turns, scales
+        # A scale may rightly round the other way, which is a whole unit of bf16 in a row of only a few.
+        per_row = scales is None
+        yield Case(f"rope_and_store, {name}", "layer", ELEMENTWISE, rope_and_store, _rope_reference, args, per_row)
 
 
 def _rows(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
