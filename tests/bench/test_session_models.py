@@ -28,6 +28,20 @@ def test_the_smoke_spec(tmp_path):
     assert pair["identical"] and pair["common_prefix"] == 8
 
 
+def test_the_mi210_spec_with_a_tiny_model_and_two_stages_on_one_device(tmp_path, device):
+    bench = Bench(tmp_path)
+    shutil.copy(ROOT / "bench/specs/mi210.toml", bench.spec)
+    write_gguf(synthetic_model("nemotron-tiny", 4), tmp_path / "tiny.gguf")
+    bench.edit("~/models/Nemotron-3-Super-120B-Q4_K_M.gguf", "tiny.gguf")
+    bench.edit('["cuda:0", "cuda:1"]', str([str(device)] * 2))
+    bench.edit("environment = {}", 'environment = { OMP_NUM_THREADS = "1", TRITONKERN_NO_WARMUP = "1" }')
+    bench.edit("[4096, 16384]", "[40]")
+    bench.spec.write_text(bench.spec.read_text().rpartition("[[jobs]]")[0].replace(', "llama"]', "]"))
+    freeze(bench.spec)
+    assert bench.run() == 0, bench.stderr
+    assert bench.report(0)["job"]["settings"]["load"]["kv_cache"] == "q8_0" and len(bench.report(0)["runs"]) == 3
+
+
 def test_freezing_the_smoke_spec_again_changes_nothing(tmp_path):
     spec = tmp_path / "smoke.toml"
     shutil.copy(ROOT / "bench/specs/smoke.toml", spec)

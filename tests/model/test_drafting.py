@@ -189,7 +189,7 @@ def test_a_head_that_does_not_fit_is_left_out(monkeypatch):
     file = synthetic_model("qwen-27b")
     monkeypatch.setattr(plan, "free_bytes", lambda device: 64 << 30)
     made = plan.make_plan(file, torch.device("meta"), 4096)
-    needed = (64 << 30) - made.room + max(tensor.nbytes for tensor in made.tensors)
+    needed = (64 << 30) - made.stages[0].room + max(tensor.nbytes for tensor in made.tensors)
     monkeypatch.setattr(plan, "free_bytes", lambda device: needed)
     assert "with its MTP head needs" in drafting(file, context=4096).note
     with pytest.raises(TooLargeError, match="with its MTP head"):

@@ -80,7 +80,7 @@ def test_a_long_context_is_not_allocated_up_front(references, monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
     made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
     assert (made.context, made.first_capacity, made.micro_batch(made.context)) == (1 << 20, 32768, 16384)
-    assert made.cache_bytes_per_token == 3 * 2 * 2 * 128 * 4
+    assert made.stages[0].needs.cache == 3 * 2 * 2 * 128 * 4
 
 
 def test_context_and_micro_batch_share_scarce_memory(monkeypatch):
@@ -89,5 +89,5 @@ def test_context_and_micro_batch_share_scarce_memory(monkeypatch):
     assert made.first_capacity < made.context < 1 << 20
     assert made.micro_batch(made.context) < made.micro_batch(made.first_capacity) < 16384
     for capacity in (made.first_capacity, made.context):
-        scratch = made.micro_batch(capacity) * made.scratch_bytes_per_token
-        assert made.file_bytes + capacity * made.cache_bytes_per_token + scratch < 27 * GIB
+        scratch = made.micro_batch(capacity) * made.stages[0].needs.scratch
+        assert made.file_bytes + capacity * made.stages[0].needs.cache + scratch < 27 * GIB

@@ -6,7 +6,7 @@ import torch
 
 from tritonkern.runtime import discovery
 from tritonkern.runtime.card import CARDS
-from tritonkern.runtime.discovery import choose_device, free_bytes, memory_advice
+from tritonkern.runtime.discovery import choose_device, choose_devices, free_bytes, memory_advice, wider_choices
 from tritonkern.runtime.errors import DeviceError
 
 GIB = 1 << 30
@@ -139,6 +139,15 @@ def test_several_gpus(machine):
     assert [choose_device(wanted).index for wanted in (None, "cuda", "cuda:2", 1, GPU)] == [1, 0, 2, 1, 0]
     with pytest.raises(DeviceError, match="no cuda:3: torch sees cuda:0, cuda:1, cuda:2"):
         choose_device("cuda:3")
+    assert [each.index for each in choose_devices(["cuda:2", "cpu", 1, 1])] == [2, None, 1, 1]
+
+
+def test_a_split_leaves_out_integrated_gpus_and_then_busy_ones(machine):
+    machine.show("gfx1151", "gfx90a", "gfx90a", "gfx90a")
+    machine.patch(discovery, "free_bytes", lambda gpu: [0, 9, 1, 60][gpu.index])
+    assert [[gpu.index for gpu in gpus] for gpus in wider_choices(choose_device())] == [[1, 2, 3], [1, 3], [3]]
+    machine.show("gfx1151", "gfx90a")
+    assert not list(wider_choices(choose_device()))
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,15 @@ def test_a_model_is_held_against_the_reference_and_a_baseline(check, model, refe
     assert "No such file" in check(model, "--baseline", "bad.json")[3]
 
 
+def test_a_split_model_with_a_q8_0_cache(device, references, tmp_path, capsys):
+    write_gguf(resized("llama-tiny", pattern="**", ffn=64), path := tmp_path / "tiny.gguf")
+    where = "--device", f"{device},{device}", "--kv-cache", "q8_0", "--report", str(tmp_path / "report.json")
+    assert main(["check", str(path), *where, "--skip", "ops", "answers", "needle"]) == 0, capsys.readouterr()
+    report = Report.read(tmp_path / "report.json")
+    assert (report.setting["KV cache"], report.setting["split over"]) == ("q8_0", f"{device}, {device}")
+    assert {"block 0 (Attention)", "block 1 (Attention)", "KL divergence"} <= set(report.named(PASS))
+
+
 @pytest.fixture
 def checks(file, references):
     return ModelChecks(file, torch.device("cpu"), None, False, 1000)
@@ -153,7 +162,7 @@ def test_known_answers_and_the_needle_need_the_right_reply(checks, monkeypatch):
 def test_the_first_request_must_not_stall(checks, monkeypatch, first, status):
     times = iter([first] + [0.1] * 9)
     monkeypatch.setattr(model_checks, "seconds", lambda action, device: next(times))
-    monkeypatch.setattr(checks.model, "device", torch.device("cuda"))
+    monkeypatch.setattr(checks.model, "devices", [torch.device("cuda")])
     assert next(checks.run())[:3] == ("seconds of the first request", status, first)
 
 

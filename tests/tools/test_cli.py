@@ -89,6 +89,24 @@ def test_plan_reads_no_weight(run, qwen, monkeypatch):
     assert "none: MTP was turned off" in out
 
 
+def test_every_command_splits_and_keeps_q8_0(run, path, device, capsys, monkeypatch):
+    def split(*arguments):
+        assert main([*arguments, "--device", f"{device},{device}", "--kv-cache", "q8_0"]) == 0
+        return capsys.readouterr().out
+
+    reply = load(path, device, kv_cache="q8_0").generate([{"role": "user", "content": "hi"}], 3).text + "\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n"))
+    assert split("generate", path, "-p", "hi", "-n", "3") == split("chat", path, "-n", "3") == reply
+    report = json.loads(split("plan", path, "--json"))
+    first, last = report["stages"]
+    assert (first["blocks"][0], first["blocks"][1] + 1, 5) == (0, *last["blocks"])
+    assert report["memory"]["total"] == first["memory"]["total"] + last["memory"]["total"]
+    assert split("plan", path).count("blocks") == 2 and report["context"]["kv_cache"] == "q8_0"
+    assert "q8_0 KV cache" in split("bench", "pp", "-m", path, "--len", "40", "-ub", "16", "-r", "1")
+    model = json.loads(split("bench", "tg", "-m", path, "-d", "4", "-n", "3", "-r", "1", "--json"))["model"]
+    assert (model["devices"], model["kv_cache"]) == ([str(device)] * 2, "q8_0")
+
+
 def test_tg(run, qwen):
     options = "bench", "tg", "-m", qwen, "-d", "4", "-n", "7", "-r", "1", "--draft-length", "2"
     results = json.loads(run(*options, "-b", "2", "--acceptance", "0", "1", "head", "--json")[1])["results"]
@@ -152,7 +170,7 @@ def test_a_planted_fault_stops_pp(run, path, monkeypatch, module, op, kind, toke
 
 def test_the_default_model_loses_layers_until_it_fits(monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda device: 16 << 30)
-    file, note = default_model(torch.device("meta"), 16384)
+    file, note = default_model([torch.device("meta")], 16384)
     assert 10 < (layers := file.metadata["nemotron_h_moe.block_count"]) < 26
     assert f"{layers} layers (26 do not fit)" in note
 

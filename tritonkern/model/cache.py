@@ -53,6 +53,10 @@ class Step(NamedTuple):
         return y
 
 
+def padding_of(length: int, bounds: Tensor | None) -> Tensor | None:
+    return None if bounds is None else torch.arange(length, device=bounds.device)[:, None] >= bounds[1:]
+
+
 class State:
     """A layer's part of the cache. This one holds nothing."""
 
@@ -81,22 +85,26 @@ class Recurrent(State):
 
 
 class KeyValues(State):
-    """[slots, kv_heads, capacity, head_dim]. Positions past a sequence's length are never read, so never cleared."""
+    """[slots, kv_heads, capacity, head_dim]. Positions past a sequence's length are never read, so never cleared.
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values = keys, values
+    With `scales`, they are q8_0 codes.
+    """
+
+    def __init__(self, keys: Tensor, values: Tensor, scales: Tensor | None = None) -> None:
+        self.keys, self.values, self.scales = keys, values, scales
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.keys, self.values
+        return (self.keys, self.values) if self.scales is None else (self.keys, self.values, self.scales)
 
     def grow(self, capacity: int) -> None:
         def larger(old: Tensor) -> Tensor:
-            new = old.new_empty((*old.shape[:2], capacity, old.shape[3]))
+            new = old.new_empty((*old.shape[:2], capacity, *old.shape[3:]))
             new[:, :, : old.shape[2]] = old
             return new
 
         self.keys = larger(self.keys)
         self.values = larger(self.values)
+        self.scales = None if self.scales is None else larger(self.scales)
 
 
 class Room(NamedTuple):
@@ -112,7 +120,7 @@ class HasState(Protocol):
 
 
 class Cache:
-    """A state for each block. On the device it has each sequence's length, and how much of that is still `pending`.
+    """A state for each block. On `device` it has each sequence's length, and how much of that is still `pending`.
 
     A speculative step only notes its tokens in the pools' records. Those that are accepted count as added, and the next
     decoding step applies them.
@@ -140,8 +148,7 @@ class Cache:
         starts, accepted = self.lengths.index_select(0, slots), self.pending.index_select(0, slots)
         self.lengths.index_copy_(0, slots, starts + (length if bounds is None else bounds[1:]))
         self.pending.index_fill_(0, slots, 0)
-        padding = None if bounds is None else torch.arange(length, device=slots.device)[:, None] >= bounds[1:]
-        return Step(slots, starts, length, decoding, accepted, False, bounds, padding)
+        return Step(slots, starts, length, decoding, accepted, False, bounds, padding_of(length, bounds))
 
     def speculate(self, batch: int, length: int) -> Step:
         """The step that tries `length` tokens in each of the first `batch` slots. The caller then sets `pending`."""

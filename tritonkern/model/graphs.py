@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonkern.model.plan import switched_on
 from tritonkern.runtime.capturing import capturing
 
 
@@ -52,3 +53,7 @@ class Graphs:
         """Drop every graph. A graph holds addresses, so this comes before any tensor that it reads is replaced."""
         torch.cuda.synchronize(self.device)
         self._captured.clear()
+
+
+def graphs_on(device: torch.device) -> Graphs | None:
+    return Graphs(device) if device.type == "cuda" and not switched_on("TRITONKERN_NO_GRAPHS") else None

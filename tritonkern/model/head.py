@@ -36,7 +36,7 @@ class Head(Stack):
     def __init__(self, reader: Reader, layers: Sequence[Layer], trunk: Network) -> None:
         width, shape = trunk.width, (trunk.vocabulary, trunk.width)
         own = {name: reader.matrix(name, *shape) for name in _OWN_MATRICES if reader.has(f"{name}.weight")}
-        self.embedding = own.get(_OWN_MATRICES[0], trunk.embedding)
+        self.embedding = own.get(_OWN_MATRICES[0], trunk.last_embedding)
         output_norm = reader.optional_floats("nextn.shared_head_norm.weight", width)
         output = own.get(_OWN_MATRICES[1], trunk.output)
         super().__init__(reader, layers, trunk.output_norm if output_norm is None else output_norm, output)

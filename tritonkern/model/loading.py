@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from tqdm import tqdm
@@ -9,16 +11,18 @@ from tqdm import tqdm
 from tritonkern.model.building import build_head, build_network
 from tritonkern.model.file import ModelFile, open_model
 from tritonkern.model.model import Model, plain_tensors
-from tritonkern.model.plan import DEFAULT_DRAFTS, Plan, make_plan
-from tritonkern.model.reader import Reader
+from tritonkern.model.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
+from tritonkern.model.reader import Home, Reader
 from tritonkern.model.runner import Runner
 from tritonkern.model.tokenizer import load_tokenizer
 from tritonkern.model.warmup import warm_up, why_no_warm_up
-from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.discovery import choose_devices, wider_choices
+from tritonkern.runtime.errors import TooLargeError
 
 __all__ = ["Model", "load", "plan_load"]
 
 Source = str | os.PathLike[str] | ModelFile
+Device = torch.device | str | int
 
 
 def _open(source: Source) -> ModelFile:
@@ -27,48 +31,64 @@ def _open(source: Source) -> ModelFile:
 
 def plan_load(
     path: Source,
-    device: torch.device | str | int | None = None,
+    device: Device | Sequence[Device] | None = None,
     mtp: bool | Source | None = None,
     context: int | None = None,
     *,
     batch: int = 1,
     mtp_max: int = DEFAULT_DRAFTS,
     mtp_p_min: float = 0.0,
+    kv_cache: str | None = None,
 ) -> tuple[ModelFile, Plan]:
     """What `load` would do with these arguments. No weight is read."""
     file, head = _open(path), mtp if mtp is None or isinstance(mtp, bool) else _open(mtp)
-    return file, make_plan(file, choose_device(device), context, batch, head, mtp_max, mtp_p_min)
+    settings, devices = (context, batch, head, mtp_max, mtp_p_min, kv_cache), choose_devices(device)
+    try:
+        return file, make_plan(file, devices, *settings)
+    except TooLargeError as error:
+        refusals = [error]
+    for wider in wider_choices(devices[0]) if device is None else ():
+        try:
+            return file, make_plan(file, wider, *settings)
+        except TooLargeError as error:
+            refusals.append(error)
+    raise refusals[:2][-1]  # that of all the GPUs, if there are several
 
 
 @plain_tensors
 def load(
     path: Source,
-    device: torch.device | str | int | None = None,
+    device: Device | Sequence[Device] | None = None,
     mtp: bool | Source | None = None,
     context: int | None = None,
     *,
     batch: int = 1,
     mtp_max: int = DEFAULT_DRAFTS,
     mtp_p_min: float = 0.0,
+    kv_cache: str | None = None,
     progress: bool = True,
 ) -> Model:
     """Load a GGUF file. Everything is checked before a weight is read.
 
-    `device=None` is the best device, and `context=None` is the file's context, or as much of it as fits. `mtp=None`
-    uses the file's own head on a GPU; True and False force that, and a path loads a head from its own file. A draft has
-    up to `mtp_max` tokens, and ends at one less likely than `mtp_p_min`. `batch` sequences can run at once. Progress
-    bars go to stderr when it is a terminal.
+    A list of devices splits the layers over them, in that order. `device=None` is the best device, or all the GPUs if
+    the model is too large for it. `context=None` is the file's context, or as much of it as fits. `mtp=None` uses the
+    file's own head on a GPU; True and False force that, and a path loads a head from its own file. A draft has up to
+    `mtp_max` tokens, and ends at one less likely than `mtp_p_min`. `batch` sequences can run at once.
+    `kv_cache="q8_0"` keeps keys and values in 8 bits. Progress bars go to stderr when it is a terminal.
     """
-    file, plan = plan_load(path, device, mtp, context, batch=batch, mtp_max=mtp_max, mtp_p_min=mtp_p_min)
+    file, plan = plan_load(
+        path, device, mtp, context, batch=batch, mtp_max=mtp_max, mtp_p_min=mtp_p_min, kv_cache=kv_cache
+    )
     tokenizer = load_tokenizer(file.metadata)
     if plan.drafting.faulty:
         logging.getLogger("tritonkern").warning("Running without MTP: %s", plan.drafting.note)
     hidden = None if progress else True
     with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-        reading = plan.device, plan.outline.dtype, bar.update
-        network = build_network(Reader(file, *reading))
+        last = Reader(file, plan.device, passed_on(plan.device), bar.update, kv_cache=kv_cache)
+        homes = tuple(Home(stage.blocks.start, stage.device, passed_on(stage.device)) for stage in plan.stages)
+        network = build_network(replace(last, homes=homes, copies_embedding=plan.copies_embedding))
         if plan.drafting.file:
-            network = network.with_head(build_head(Reader(plan.drafting.file, *reading), network))
+            network = network.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), network))
     model = Model(file.name, Runner(network, plan), tokenizer)
     if not why_no_warm_up(plan):
         warm_up(model.rounds, progress)

@@ -29,18 +29,20 @@ plain_tensors = torch.inference_mode(False)
 class Model:
     """A loaded model. Every call starts from an empty state, and calls from several threads take turns.
 
-    `mtp` is whether it drafts, and `drafter` says with what, or why not.
+    `mtp` is whether it drafts, and `drafter` says with what, or why not. `devices` has one for each stage, and `device`
+    is the last of them.
     """
 
     def __init__(self, name: str, runner: Runner, tokenizer: Tokenizer | None) -> None:
         self.name, self.runner, self.rounds, self.tokenizer = name, runner, Rounds(runner), tokenizer
         self.device, self.context = runner.plan.device, runner.plan.context
-        self.vocabulary = runner.network.vocabulary
+        self.devices, self.vocabulary = runner.plan.devices, runner.network.vocabulary
         self.mtp, self.drafter = runner.network.head is not None, runner.plan.drafting.note
         self._turn = threading.RLock()
 
     def __repr__(self) -> str:
-        return f"Model({self.name!r}, device={str(self.device)!r}, context={self.context}, mtp={self.mtp})"
+        device = list(map(str, self.devices)) if self.devices[1:] else str(self.device)
+        return f"Model({self.name!r}, device={device!r}, context={self.context}, mtp={self.mtp})"
 
     @plain_tensors
     def logits(self, token_ids: TokenIds) -> Tensor:
@@ -49,15 +51,16 @@ class Model:
         with self._turn:
             self.runner.reserve(len(tokens))
             # One micro-batch's logits are held twice.
-            rows = len(tokens) + self.runner.pass_length(min(len(tokens), self.runner.micro_batch))
+            size = self.runner.micro_batch_for(len(tokens))
+            rows = len(tokens) + self.runner.pass_length(min(len(tokens), size))
             if (needed := 4 * rows * self.vocabulary) > (free := free_bytes(self.device)):
                 raise TooLargeError(
                     f"the logits of {len(tokens):,} tokens need {gibibytes(needed)}, but {gibibytes(free)} are free"
                 )
             logits = tokens.new_empty((len(tokens), self.vocabulary), dtype=torch.float32)
             computed = self.runner.all_logits(tokens)
-            for first in range(0, len(tokens), self.runner.micro_batch):
-                logits[first : first + self.runner.micro_batch] = next(computed)
+            for first in range(0, len(tokens), size):
+                logits[first : first + size] = next(computed)
             return logits
 
     def generate(

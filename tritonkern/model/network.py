@@ -11,7 +11,7 @@ from tritonkern.layers.norms import add_rms_norm
 from tritonkern.matmul import Experts, matmul
 from tritonkern.matmul.rows import Rows
 from tritonkern.model.cache import Cache, Room, State, Step
-from tritonkern.model.reader import Reader
+from tritonkern.model.reader import Home, Reader
 from tritonkern.quant import QuantWeight, embed
 from tritonkern.runtime.errors import ModelFileError
 
@@ -76,6 +76,14 @@ class Stream(NamedTuple):
         )
 
 
+class Span(NamedTuple):
+    """The layers that one stage runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    layers: slice
+
+
 class Stack:
     """Layers on a residual stream, then a norm and an output matrix. It keeps no state of its own."""
 
@@ -95,8 +103,8 @@ class Stack:
         """Adds the branches to the residual in place, so a stream is normalised once."""
         return add_rms_norm(stream.residual, stream.branches, weight, self.eps, self.branch_scale)
 
-    def run(self, stream: Stream, states: Sequence[State], step: Step) -> Stream:
-        for (_, norm, block), state in zip(self.layers, states, strict=True):
+    def run(self, stream: Stream, states: Sequence[State], step: Step, layers: slice = slice(None)) -> Stream:
+        for (_, norm, block), state in zip(self.layers[layers], states[layers], strict=True):
             x, stream = self.normalise(stream, norm), Stream(stream.residual)
             stream = Stream(stream.residual, block(x, state, step))
         return stream
@@ -109,7 +117,11 @@ class Stack:
 
 
 class Network(Stack):
-    """A model's trunk, and its MTP head if it runs with one."""
+    """A model's trunk, and its MTP head if it runs with one.
+
+    It has a span for each stage. `device` and `dtype` are those of the last, which holds the output and the head, and
+    reads `last_embedding` for them.
+    """
 
     head: "Head | None" = None
 
@@ -126,11 +138,15 @@ class Network(Stack):
         if not self.vocabulary:
             raise ModelFileError("tensor token_embd.weight is empty")
         shape = self.vocabulary, reader.settings.width
-        self.embedding = reader.matrix("token_embd", *shape)
-        output = reader.matrix("output", *shape) if reader.has("output.weight") else self.embedding
+        self.embedding = reader.block(0).block(None).matrix("token_embd", *shape)
+        self.last_embedding = reader.matrix("token_embd", *shape) if reader.copies_embedding else self.embedding
+        output = reader.matrix("output", *shape) if reader.has("output.weight") else self.last_embedding
         # The output matrix is linear, so the norm's weight can carry the scale of the logits.
         output_norm = reader.floats("output_norm.weight", shape[1]) * logit_scale
         super().__init__(reader, layers, output_norm, output, branch_scale)
+        homes, blocks = reader.homes or [Home(0, self.device, self.dtype)], [each.index_in_file for each in self.layers]
+        cuts = [0, *(blocks.index(home.first_block) for home in homes[1:]), None]
+        self.spans = [Span(home.device, home.dtype, slice(*cuts[at : at + 2])) for at, home in enumerate(homes)]
 
     def with_head(self, head: "Head | None") -> "Network":
         """A network that shares this one's weights."""
@@ -142,9 +158,12 @@ class Network(Stack):
         blocks = [*(layer.block for layer in self.layers), *(self.head.blocks() if self.head else ())]
         return Cache(blocks, room, self.device)
 
-    def forward(self, tokens: Tensor, cache: Cache, step: Step) -> Stream:
-        """The trunk's pass over `tokens` [batch, n]. The result has batch * n rows."""
-        stream = Stream(embed(self.embedding, tokens.flatten()))
-        if self.embedding_scale != 1:
-            stream.residual.mul_(self.embedding_scale)
-        return self.run(stream, cache.states[: len(self.layers)], step)
+    def forward(self, inputs: Sequence[Tensor], cache: Cache, step: Step, span: Span) -> Stream:
+        """A stage's pass, of batch * n rows. The first takes tokens [batch, n], and the others a stream's tensors."""
+        if span.layers.start:
+            stream = Stream(inputs[0], tuple(inputs[1:]))
+        else:
+            stream = Stream(embed(self.embedding, inputs[0].flatten()))
+            if self.embedding_scale != 1:
+                stream.residual.mul_(self.embedding_scale)
+        return self.run(stream, cache.states[: len(self.layers)], step, span.layers)

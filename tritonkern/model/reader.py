@@ -52,11 +52,21 @@ class Projection(NamedTuple):
         return tuple(outputs[place] for place in self.order)
 
 
+class Home(NamedTuple):
+    """Where the blocks from `first_block` on are kept, up to the next home's."""
+
+    first_block: int
+    device: torch.device
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Reader:
     """On the meta device it reads no data, so building a network there checks the whole file.
 
     `dtype` is what ops pass to each other. `used` collects the names that were read, for every block's reader.
+    In a split model the blocks go to their `homes`, of which the last is on `device`. The embedding goes to the first,
+    and with `copies_embedding` to the last too.
     """
 
     file: ModelFile
@@ -65,6 +75,9 @@ class Reader:
     on_read: Callable[[int], object] = lambda nbytes: None
     used: set[str] = field(default_factory=set)
     layer: int | None = None
+    kv_cache: str | None = None
+    homes: tuple[Home, ...] = ()
+    copies_embedding: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -72,7 +85,9 @@ class Reader:
 
     def block(self, layer: int | None) -> "Reader":
         """A reader whose names and per-layer keys are those of one block, or with None of the whole model."""
-        return replace(self, layer=layer)
+        homes = [home for home in self.homes if layer is not None and home.first_block <= layer]
+        where = homes[-1] if homes else self
+        return replace(self, layer=layer, device=where.device, dtype=where.dtype)
 
     def full_name(self, name: str) -> str:
         return name if self.layer is None else f"blk.{self.layer}.{name}"

@@ -4,7 +4,7 @@ A batch is the first slots of the cache. A slot whose reply has ended stays in i
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,7 +116,10 @@ class Rounds:
         if drafts:
             drafter.draft(self, batch, drafts)
         logits = self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)
-        self.runner.replay(("verify", batch, drafts), partial(self._verify, logits))
+        arrived: Sequence[Tensor] = ()
+        if pipeline := self.runner.pipeline:
+            arrived = pipeline.step(self._inputs[:batch, : drafts + 1], self.runner.cache.slots[:batch], True)
+        self.runner.replay(("verify", batch, drafts), partial(self._verify, logits), *arrived)
         self.runner.replay(("accept", batch, drafts, self._filtered), partial(self._accept, logits))
         return self._table[:batch]
 
@@ -144,10 +147,10 @@ class Rounds:
             drafts.append(tokens.where(chances >= p_min, -1) if p_min else tokens)
         self.drafts[rows, :length] = torch.cat(drafts, 1)
 
-    def _verify(self, logits: Tensor) -> None:
+    def _verify(self, logits: Tensor, *arrived: Tensor) -> None:
         batch, length, _ = logits.shape
         step = self.runner.cache.speculate(batch, length)
-        logits.copy_(self.runner.forward(self._inputs[:batch, :length], step).view(logits.shape))
+        logits.copy_(self.runner.forward(self._inputs[:batch, :length], step, arrived).view(logits.shape))
 
     def _accept(self, logits: Tensor) -> None:
         rows, cache = slice(len(logits)), self.runner.cache

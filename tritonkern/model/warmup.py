@@ -26,7 +26,7 @@ LONGEST_REPLAYED = 128
 
 
 def why_no_warm_up(plan: Plan) -> str | None:
-    if plan.device.type != "cuda":
+    if all(device.type != "cuda" for device in plan.devices):
         return "the CPU needs none"
     return "TRITONKERN_NO_WARMUP is set" if switched_on("TRITONKERN_NO_WARMUP") else None
 
@@ -79,6 +79,7 @@ def model_launches(plan: Plan, card: Card) -> list[Launch]:
     with recording(card) as launches:
         for capacity in capacities:
             rounds = Rounds(Runner(network, replace(plan, first_capacity=capacity)))
+            rounds.runner.largest_micro_batch = rounds.runner.micro_batch  # so that a split model's are not cut finer
             for action in _graph_passes(rounds):
                 action()
             longest = min(rounds.runner.micro_batch, capacity)
@@ -92,11 +93,15 @@ def model_launches(plan: Plan, card: Card) -> list[Launch]:
 
 def warm_up(rounds: Rounds, progress: bool) -> None:
     """Compile on every core, load the code onto the GPU, capture the graphs, and time each kind of round."""
-    device, card = rounds.runner.plan.device, describe(rounds.runner.plan.device)
-    bar = partial(tqdm, leave=False, disable=None if progress else True)
-    with torch.cuda.device(device):
-        load_ahead(model_launches(rounds.runner.plan, card), card, progress)
-    prepare_graphs(rounds, card, bar)
+    plan = rounds.runner.plan
+    cards = {device: describe(device) for device in plan.devices if device.type == "cuda"}
+    launches = {card: model_launches(plan, card) for card in set(cards.values())}
+    for device, card in cards.items():
+        with torch.cuda.device(device):
+            load_ahead(launches[card], card, progress)
+    # These passes would take a stage on the CPU minutes.
+    if set(plan.devices) == cards.keys():
+        prepare_graphs(rounds, cards[plan.device], partial(tqdm, leave=False, disable=None if progress else True))
 
 
 def prepare_graphs(rounds: Rounds, card: Card, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:

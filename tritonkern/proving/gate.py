@@ -1,6 +1,6 @@
 """Runs the checks on each device, and keeps the report on disk as it goes, since a bad kernel can kill the process."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,10 @@ REFERENCE_BYTES = 2 << 30
 
 @dataclass
 class Gate:
-    """`skipped` names groups of checks: "ops", or any of MODEL_CHECKS. `made` is a baseline, if one was wanted."""
+    """`skipped` names groups of checks: "ops", or any of MODEL_CHECKS. `made` is a baseline, if one was wanted.
+
+    The model is checked on each device, or once, `split` over those given, and then listed under the last of them.
+    """
 
     file: ModelFile | None = None
     baseline: Baseline | None = None
@@ -34,10 +37,16 @@ class Gate:
     everything: bool = False
     skipped: Collection[str] = ()
     max_celsius: float = MAX_CELSIUS
+    kv_cache: str | None = None
+    split: Sequence[torch.device] = ()
     made: Baseline | None = None
 
     def run(self, devices: list[torch.device], path: Path) -> Report:
         report = Report(software() | ({"model": self.file.name} if self.file else {}))
+        if self.file and self.kv_cache:
+            report.setting["KV cache"] = self.kv_cache
+        if self.split:
+            report.setting["split over"] = ", ".join(map(str, self.split))
         if self.skipped:
             report.setting["skipped"] = ", ".join(self.skipped)
         report.write(path)
@@ -70,14 +79,15 @@ class Gate:
 
     def _checks(self, device: torch.device) -> Iterator[Result]:
         choose_device(device)  # raises if torch has no code for this GPU
-        if self.file:
+        if self.file and (not self.split or device == self.split[-1]):
             yield from attempt("load", partial(self._model, self.file, device))
         if "ops" not in self.skipped:
             yield from check_ops(device, QUICK if device.type == "cuda" else TINY, self.everything)
 
     def _model(self, file: ModelFile, device: torch.device) -> Iterator[Result]:
         is_small = sum(info.nbytes for info in file.tensors.values()) <= REFERENCE_BYTES
-        checks = ModelChecks(file, device, self.baseline, self.force_reference or is_small, self.needle_tokens)
+        settings = self.baseline, self.force_reference or is_small, self.needle_tokens, self.kv_cache
+        checks = ModelChecks(file, self.split or device, *settings)
         yield from checks.run(self.skipped)
         if self.wants_baseline and checks.predictions and not self.made:
             self.made = Baseline(model_digest(file), _description(device), checks.predictions, checks.answered)

@@ -9,7 +9,8 @@ from tqdm import tqdm
 from tritonkern.matmul.kernel import multiply_tiles
 from tritonkern.model.building import build_network
 from tritonkern.model.file import ModelFile
-from tritonkern.model.plan import FIRST_TOKENS, Drafting, Plan
+from tritonkern.model.needs import Needs
+from tritonkern.model.plan import FIRST_TOKENS, Drafting, Plan, Stage
 from tritonkern.model.reader import Reader
 from tritonkern.model.warmup import model_launches
 from tritonkern.proving.cases import REAL
@@ -59,11 +60,8 @@ def model_samples(file: ModelFile, card: Card) -> Iterator[Sample]:
     """What loading `file` would compile for its trunk, on a card with room for anything."""
     reader = Reader(file, torch.device("meta"), torch.bfloat16)
     context = reader.settings.count("context_length")
-    plan = Plan(
-        reader.device, build_network(reader), [], Drafting("not inspected"), slots=1, context=context,
-        first_capacity=min(context, FIRST_TOKENS), room=1 << 60, weight_bytes=0, state_bytes=0, reserved_bytes=0,
-        cache_bytes_per_token=0, scratch_bytes_per_token=1,
-    )  # fmt: skip
+    stages = [Stage(reader.device, range(0), 1 << 60, Needs(scratch=1), 0)]
+    plan = Plan(stages, build_network(reader), [], Drafting("not inspected"), 1, context, min(context, FIRST_TOKENS))
     for launch in model_launches(plan, card):
         tile = "x".join(str(launch.options[name]) for name in ("TOKENS", "ROWS", "DEPTH") if name in launch.options)
         yield Sample(f"{file.name}, tile {tile}" if launch.kernel is multiply_tiles else file.name, "model", launch)

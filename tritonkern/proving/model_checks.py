@@ -1,7 +1,7 @@
-"""Checks of a whole model on one device."""
+"""Checks of a whole model on one device, or split over several."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -43,11 +43,11 @@ FILLER = " The river runs past the mill, and the road follows it down to the sea
 
 
 class _Devices(TorchDispatchMode):
-    """Notes tritonkern's ops, and any op that computes on floats somewhere else than `device`."""
+    """Notes tritonkern's ops, and any op that computes on floats somewhere else than `devices`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, devices: Collection[torch.device]) -> None:
         super().__init__()
-        self.device = device
+        self.devices = devices
         self.ours: set[str] = set()
         self.elsewhere: set[str] = set()
 
@@ -55,14 +55,14 @@ class _Devices(TorchDispatchMode):
         if op.namespace == "tritonkern":
             self.ours.add(op.name())
         for each in tree_leaves((args, kwargs)):
-            if isinstance(each, Tensor) and each.is_floating_point() and each.dim() and each.device != self.device:
+            if isinstance(each, Tensor) and each.is_floating_point() and each.dim() and each.device not in self.devices:
                 self.elsewhere.add(op.name())
         return op(*args, **(kwargs or {}))
 
 
-def check_placement(action: Callable[[], object], device: torch.device) -> Iterator[Result]:
+def check_placement(action: Callable[[], object], *devices: torch.device) -> Iterator[Result]:
     """An op on GPU tensors has no other path than its kernel, so the tensors' devices are the proof."""
-    with _Devices(device) as seen:
+    with _Devices(devices) as seen:
         action()
     note = f"off the device: {', '.join(sorted(seen.elsewhere))}" if seen.elsewhere else f"{len(seen.ours)} ops"
     yield Result("every op ran on the device", PASS if seen.ours and not seen.elsewhere else FAIL, note=note)
@@ -82,14 +82,22 @@ def _references() -> Iterator[None]:
 class ModelChecks:
     """Logits are held against `baseline`, or else, if `use_reference`, against the references on the CPU.
 
+    Those keep a float32 cache, so what `kv_cache` loses counts as an error.
+
     After `run`, `predictions` and `answered` are what a baseline of this device would hold.
     """
 
     def __init__(
-        self, file: ModelFile, device: torch.device, baseline: Baseline | None, use_reference: bool, needle_tokens: int
+        self,
+        file: ModelFile,
+        device: torch.device | Sequence[torch.device],
+        baseline: Baseline | None,
+        use_reference: bool,
+        needle_tokens: int,
+        kv_cache: str | None = None,
     ) -> None:
         self.file, self.baseline, self.use_reference = file, baseline, use_reference and not baseline
-        self.model = load(file, device)
+        self.model = load(file, device, kv_cache=kv_cache)
         self.needle_tokens = min(needle_tokens, self.model.context - REPLY_TOKENS)
         if baseline:
             self.tokens = baseline.predictions.tokens
@@ -116,7 +124,7 @@ class ModelChecks:
         def request() -> None:
             replies.append(model.generate(self.tokens, REPLY_TOKENS, stop_tokens=()).tokens)
 
-        on_gpu, name = model.device.type == "cuda", "seconds of the first request"
+        on_gpu, name = all(device.type == "cuda" for device in model.devices), "seconds of the first request"
         times = [seconds(request, model.device) for _ in range(REQUESTS if on_gpu else 2)]
         if on_gpu:
             yield at_most(name, times[0], FIRST_FACTOR * times[-1] + FIRST_SECONDS, f"the tenth took {times[-1]:.3g}")
@@ -128,7 +136,7 @@ class ModelChecks:
         yield at_most("decoding against prefill, nats", float((logits.amax(1, True) - chosen).max()), MAX_SHORTFALL)
 
     def _placement(self) -> Iterator[Result]:
-        return check_placement(partial(self.model.logits, self.tokens), self.model.device)
+        return check_placement(partial(self.model.logits, self.tokens), *self.model.devices)
 
     def _blocks(self) -> Iterator[Result]:
         for each in check_blocks(self.model.runner.network, [CHECKED_TOKENS]):

@@ -1,6 +1,7 @@
 """Chooses the device, says why an AMD GPU cannot be used, and measures how much memory is free."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,30 @@ def choose_device(device: torch.device | str | int | None = None) -> torch.devic
     if torch.version.hip:
         _check_build(wanted)
     return wanted
+
+
+def choose_devices(device: Any = None) -> list[torch.device]:
+    """`choose_device` for one device, or for each of a list."""
+    if not isinstance(device, list | tuple):
+        return [choose_device(device)]
+    if not device:
+        raise ValueError("device is an empty list; expected at least one device, or None")
+    return [choose_device(_parse(each)) for each in device]
+
+
+def wider_choices(best: torch.device) -> Iterator[list[torch.device]]:
+    """For a model that `best` cannot hold: all the cards, and then fewer, without those that have the least free.
+
+    An integrated GPU is left out, and so is one that torch has no code for.
+    """
+    gpus = []
+    for index in range(torch.cuda.device_count() if best.type == "cuda" else 0):
+        with suppress(DeviceError, torch.OutOfMemoryError):
+            if (gpu := torch.device("cuda", index)) == best or not _is_apu(gpu):
+                gpus.append(choose_device(gpu))
+    while gpus and gpus != [best]:
+        yield list(gpus)
+        gpus.remove(min(gpus, key=free_bytes))
 
 
 def free_bytes(device: torch.device) -> int:

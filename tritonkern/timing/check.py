@@ -12,8 +12,8 @@ from tritonkern.model.blocks.conv import Conv
 from tritonkern.model.blocks.delta import Delta
 from tritonkern.model.blocks.feed_forward import FeedForward, Mixture
 from tritonkern.model.blocks.mamba import Mamba
-from tritonkern.model.cache import Cache, Room
-from tritonkern.model.network import Block, Layer, Network, Stream, layer_kinds
+from tritonkern.model.cache import Cache, KeyValues, Room
+from tritonkern.model.network import Block, Layer, Network, Span, Stream, layer_kinds
 from tritonkern.model.plan import PADDED_LENGTHS
 from tritonkern.model.reader import Projection, passed_dtype
 from tritonkern.quant import QuantWeight
@@ -25,6 +25,8 @@ CHECKED_TOKENS = 320
 # One token may be this many times further off than all together: a sharp softmax magnifies the rounding of its scores.
 TOKEN_ALLOWANCE = 5
 EXPERTS_AT_ONCE = 64
+# The most that q8_0 can lose: half of a step of 1/127 of the largest value, in each of 32.
+Q8_0_ERROR = attention.SCALE_SPAN**0.5 / 254
 
 
 class CheckError(RuntimeError):
@@ -71,7 +73,8 @@ def _mamba(block: Mamba, x: Tensor) -> Tensor:
     return _project(block.outward, norms.gated_group_norm(y.flatten(2), gate, block.norm, block.eps))[0]
 
 
-def _attention(block: Attention, x: Tensor) -> Tensor:
+def _attention(block: Attention, x: Tensor, stored: list[Tensor], tolerance: float) -> Tensor:
+    """Rounding may choose other q8_0 codes, so what the kernels `stored` is checked, and then used on this side too."""
     q, *gate, k, v = (part.unflatten(2, (-1, block.head_dim)) for part in _project(block.inward, x))
     slots = torch.arange(len(x), device=x.device)
     starts = torch.zeros_like(slots)
@@ -79,7 +82,12 @@ def _attention(block: Attention, x: Tensor) -> Tensor:
         q, k = (norms.rms_norm(part, gain, block.norm.eps) for part, gain in zip((q, k), block.norm.gains, strict=True))
     if block.rope:
         q, k = (attention.rope(part, starts, *block.rope) for part in (q, k))
-    mixed = attention.attention(q, k.transpose(1, 2), v.transpose(1, 2), slots, starts, block.scale)
+    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if stored:
+        exact, (k, v) = (k, v), torch.cat(stored, 1).double()
+        if max(map(relative_error, (k, v), exact)) > tolerance + Q8_0_ERROR:
+            raise CheckError("its q8_0 cache does not hold the keys and values")
+    mixed = attention.attention(q, k, v, slots, starts, block.scale)
     return _project(block.outward, (mixed * gate[0].sigmoid() if gate else mixed).flatten(2))[0]
 
 
@@ -126,19 +134,20 @@ class _Run(NamedTuple):
     inputs: Tensor
     outputs: Tensor
     expert_ids: list[Tensor]
+    stored: list[Tensor]
 
 
-def _run(network: Network, layer: Layer, micro_batch: int, decoding: bool) -> _Run:
+def _run(network: Network, span: Span, layer: Layer, micro_batch: int, decoding: bool) -> _Run:
     """Whole micro-batches run, so the tiles are those of the timed run. Their first tokens are kept."""
-    block, device = layer.block, network.device
+    block, device = layer.block, span.device
     length, shape = min(micro_batch, CHECKED_TOKENS), (micro_batch, network.width)
     generator = torch.Generator(device).manual_seed(micro_batch)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
     bounds = slots.new_tensor([0, micro_batch]) if micro_batch in PADDED_LENGTHS and not decoding else None
-    inputs, outputs, ids = [], [], []
+    inputs, outputs, ids, stored = [], [], [], []
     for _ in range(ceil_div(CHECKED_TOKENS, length)):
         residual = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
-        branch = torch.randn(shape, generator=generator, dtype=passed_dtype(residual, network.dtype), device=device)
+        branch = torch.randn(shape, generator=generator, dtype=passed_dtype(residual, span.dtype), device=device)
         inputs.append(residual[:length].double() + network.branch_scale * branch[:length].double())
         rows = network.normalise(Stream(residual, (branch,)), layer.norm)
         cache = Cache([block], Room(1, micro_batch), device)
@@ -147,7 +156,10 @@ def _run(network: Network, layer: Layer, micro_batch: int, decoding: bool) -> _R
         outputs.append(torch.stack([each[:length] for each in branches]).double().sum(0))
         if isinstance(block, Mixture):
             ids.append(block.route(rows, step)[0][:length])
-    return _Run(norms.rms_norm(torch.stack(inputs), layer.norm, network.eps), torch.cat(outputs), ids)
+        if isinstance(state := cache.states[0], KeyValues) and state.scales is not None:
+            kept = slice(None), slice(None), slice(length)
+            stored.append(torch.stack(attention.read_cache(state.keys, state.values, state.scales, kept)))
+    return _Run(norms.rms_norm(torch.stack(inputs), layer.norm, network.eps), torch.cat(outputs), ids, stored)
 
 
 def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tensor]:
@@ -157,7 +169,7 @@ def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tens
         case Delta():
             return [_delta(block, run.inputs) for run in runs]
         case Attention():
-            return [_attention(block, run.inputs) for run in runs]
+            return [_attention(block, run.inputs, run.stored, tolerance) for run in runs]
         case FeedForward():
             return [_finish(block, *_project(block.inward, run.inputs)) for run in runs]
         case Mixture():  # all runs together, so that each expert is expanded once
@@ -167,9 +179,11 @@ def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tens
     raise CheckError("it has no reference")
 
 
-def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int], decoding: bool) -> Iterator[Checked]:
-    runs = [_run(network, layer, size, decoding) for size in micro_batches]
-    tolerance = TOLERANCES["block"][network.dtype]
+def _check_layer(
+    network: Network, span: Span, layer: Layer, micro_batches: Sequence[int], decoding: bool
+) -> Iterator[Checked]:
+    runs = [_run(network, span, layer, size, decoding) for size in micro_batches]
+    tolerance = TOLERANCES["block"][span.dtype]
     for size, run, expected in zip(micro_batches, runs, _expected(layer.block, runs, tolerance), strict=True):
         error, worst = (relative_error(run.outputs, expected.flatten(0, -2), per_row) for per_row in (False, True))
         if error > tolerance or worst > TOKEN_ALLOWANCE * tolerance:
@@ -181,11 +195,12 @@ def _check_layer(network: Network, layer: Layer, micro_batches: Sequence[int], d
 
 
 def check_blocks(network: Network, micro_batches: Sequence[int], decoding: bool = False) -> list[Checked]:
-    """Check the first block of each kind at each size of micro-batch. Raises CheckError at the first that fails."""
+    """Check each stage's first block of each kind at each size of micro-batch. Raises CheckError if one fails."""
     results: list[Checked] = []
-    for layer in layer_kinds(network.layers):
+    kinds = [(span, layer) for span in network.spans for layer in layer_kinds(network.layers[span.layers])]
+    for span, layer in kinds:
         try:
-            results += _check_layer(network, layer, micro_batches, decoding)
+            results += _check_layer(network, span, layer, micro_batches, decoding)
         except CheckError as error:
             name = f"block {layer.index_in_file} ({type(layer.block).__name__})"
             raise CheckError(f"{name} fails its check against the reference: {error}") from None

@@ -36,19 +36,19 @@ class Workload:
     profile: bool = False
 
 
-def default_model(device: torch.device, context: int) -> tuple[ModelFile, str]:
+def default_model(devices: Sequence[torch.device], context: int) -> tuple[ModelFile, str]:
     """The model that is timed when none is given, and a sentence that says what it is."""
-    if device.type == "cpu":
+    if any(device.type == "cpu" for device in devices):
         note = f"a tiny Nemotron with random weights and {CPU_LAYERS} layers; its speed says nothing about a real model"
         return synthetic_model("nemotron-tiny", CPU_LAYERS), note
     layers = GPU_LAYERS
     while True:
         file = synthetic_model("nemotron-super", layers)
         try:
-            make_plan(file, device, context)
+            make_plan(file, devices, context)
             break
         except TooLargeError:
-            if layers == 2:
+            if layers == max(len(devices), 2):
                 raise
             layers -= 1
     fewer = "" if layers == GPU_LAYERS else f" ({GPU_LAYERS} do not fit)"
@@ -78,7 +78,7 @@ def _time_length(model: Model, length: int, workload: Workload) -> dict[str, Any
         raise CheckError(f"the logits after {length:,} tokens are not finite")
     result = {
         "length": length,
-        "micro_batch": min(model.runner.micro_batch, length),
+        "micro_batch": min(model.runner.micro_batch_for(length), length),
         "seconds": times,
         "tokens_per_second": summarise([length / each for each in times])._asdict(),
     }
@@ -95,11 +95,11 @@ def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> d
     size = runner.micro_batch
     if workload.micro_batch and size < min(workload.micro_batch, max(workload.lengths)):
         raise TooLargeError(f"a micro-batch of {workload.micro_batch:,} tokens is too large; {size:,} is the most here")
-    passes = {
-        runner.pass_length(part) for length in workload.lengths for part in (min(length, size), length % size) if part
-    }
+    sizes = {length: runner.micro_batch_for(length) for length in workload.lengths}
+    parts = (part for length, most in sizes.items() for part in (min(length, most), length % most) if part)
+    passes, has_kernels = set(map(runner.pass_length, parts)), any(map(runs_kernels, model.devices))
     # The references have no tiles, so one size stands for all.
-    checks = check_blocks(runner.network, sorted(passes) if runs_kernels(model.device) else [CHECKED_TOKENS])
+    checks = check_blocks(runner.network, sorted(passes) if has_kernels else [CHECKED_TOKENS])
     blocks, worst = len({(check.block, check.kind) for check in checks}), max(check.error for check in checks)
     say(f"Checked {blocks} blocks against the float64 reference: the largest relative error is {worst:.1e}.")
     return {

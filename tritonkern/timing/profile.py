@@ -51,8 +51,14 @@ def kernel_shares(action: Callable[[], object], device: torch.device) -> list[Sh
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
             action()
             wait_for(device)
-        kernels = (event for event in trace.events() if event.device_type == DeviceType.CUDA)
-        times = _exclusive_seconds((event.time_range.start, event.time_range.end, event.name) for event in kernels)
+        kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
+        times: dict[str, list[float]] = {}
+        for gpu in {event.device_index for event in kernels}:
+            spans = (
+                (each.time_range.start, each.time_range.end, each.name) for each in kernels if each.device_index == gpu
+            )
+            for name, seconds in _exclusive_seconds(spans).items():
+                times.setdefault(name, []).extend(seconds)
     else:
         with _OpClock() as clock:
             action()

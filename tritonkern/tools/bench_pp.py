@@ -8,9 +8,9 @@ from typing import Any
 from tritonkern.matmul.stream_k import SWITCH, setting
 from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
-from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.discovery import choose_devices
 from tritonkern.timing.pp import Workload, default_model, measure
-from tritonkern.tools.options import add_device, positive, say
+from tritonkern.tools.options import add_placement, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
 
 STREAM_K = {"on": "1", "off": "0"}
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${SWITCH}, or auto")
     parser.add_argument("--profile", action="store_true", help="list each kernel's share of one more run")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    add_device(parser)
+    add_placement(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -39,14 +39,14 @@ def run(options: argparse.Namespace) -> None:
     elif options.stream_k:
         os.environ[SWITCH] = STREAM_K[options.stream_k]
     stream_k = {True: "on", False: "off", None: "auto"}[setting(None)]
-    device = choose_device(options.device)
+    devices = choose_devices(options.device)
     lengths = [length for group in options.len or [[16384]] for length in group]
-    on_gpu = device.type == "cuda"
-    note_cpu(device, options.device)
-    file, note = (open_model(options.model), None) if options.model else default_model(device, max(lengths))
+    on_gpu = all(device.type == "cuda" for device in devices)
+    note_cpu(devices, options.device)
+    file, note = (open_model(options.model), None) if options.model else default_model(devices, max(lengths))
     if note:
         say(f"No --model given: using {note}.")
-    model = load(file, device, mtp=False, context=max(lengths))
+    model = load(file, options.device, mtp=False, context=max(lengths), kv_cache=options.kv_cache)
     repetitions = options.repetitions or (5 if on_gpu else 2)
     report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
     report["stream_k"] = stream_k

@@ -9,10 +9,10 @@ import torch
 from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
 from tritonkern.model.tokenizer import load_tokenizer
-from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.discovery import choose_devices
 from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.timing.tg import Workload, measure
-from tritonkern.tools.options import add_device, add_mtp, positive, say
+from tritonkern.tools.options import add_mtp, add_placement, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
 
 ACCEPTANCES = (0.0, 0.6, 0.8, 0.9)
@@ -45,16 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 1 on the CPU")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_mtp(parser)
-    add_device(parser)
+    add_placement(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    device = choose_device(options.device)
-    on_gpu, note = device.type == "cuda", None
+    devices = choose_devices(options.device)
+    on_gpu, note = all(device.type == "cuda" for device in devices), None
     tokens = options.tokens or (256 if on_gpu else 16)
     if tokens < 2:
         raise ValueError("--tokens is 1; a rate needs 2 at least")
-    note_cpu(device, options.device)
+    note_cpu(devices, options.device)
     file = open_model(options.model) if options.model else synthetic_model("qwen-27b" if on_gpu else "qwen-tiny")
     if not options.model:
         note = f"{'the shapes of Qwen3.5-27B' if on_gpu else 'a tiny Qwen3.5'} in Q4_K_M, with random weights"
@@ -68,7 +68,8 @@ def run(options: argparse.Namespace) -> None:
     wanted = options.acceptance or options.draft_length or (not on_gpu and not options.model)
     mtp = True if options.mtp is None and wanted else options.mtp
     context = (len(prompt) if prompt else options.depth) + tokens
-    model = load(file, device, mtp, context, batch=options.batch, mtp_max=options.mtp_max, mtp_p_min=options.mtp_p_min)
+    settings = {name: getattr(options, name) for name in ("batch", "mtp_max", "mtp_p_min", "kv_cache")}
+    model = load(file, options.device, mtp, context, **settings)
     if not model.mtp:
         say(f"No run with MTP: {model.drafter}.")
     acceptances = (options.acceptance or ([None] if prompt else ACCEPTANCES)) if model.mtp else ()

@@ -1,20 +1,22 @@
 """Check every op, and perhaps a model, on each GPU. Run it before you trust a card."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from tritonkern.model.file import open_model
+from tritonkern.model.file import ModelFile, open_model
+from tritonkern.model.loading import plan_load
 from tritonkern.proving.baseline import Baseline
 from tritonkern.proving.gate import Gate
 from tritonkern.proving.health import MAX_CELSIUS
 from tritonkern.proving.model_checks import MODEL_CHECKS
 from tritonkern.proving.report import FAIL, Report
-from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.timing.check import CheckError
-from tritonkern.tools.options import positive, say
+from tritonkern.tools.options import add_placement, positive, say
 
 
 def add_temperature(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +27,7 @@ def add_temperature(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a GGUF file to check as well")
-    add("--device", help='"cpu", "cuda" or "cuda:N" (default: every GPU)')
+    add_placement(parser, "every GPU")
     add("--all", action="store_true", help="every format at every tile and on every path")
     add("--skip", nargs="+", default=[], choices=("ops", *MODEL_CHECKS), help="groups of checks to leave out")
     against = parser.add_mutually_exclusive_group().add_argument
@@ -38,21 +40,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_temperature(parser)
 
 
+def _default_split(file: ModelFile, kv_cache: str | None) -> list[torch.device]:
+    """The stages of a model that is too large for one card. A file that cannot be loaded fails in the report."""
+    with suppress(ValueError):
+        if len(stages := plan_load(file, kv_cache=kv_cache)[1].devices) > 1:
+            return stages
+    return []
+
+
 def _check(options: argparse.Namespace) -> Report:
     if not options.model and (options.baseline or options.reference or options.save_baseline or "ops" in options.skip):
         raise ValueError("--baseline, --reference, --save-baseline and --skip ops need a model")
     if options.save_baseline and "logits" in options.skip:
         raise ValueError("--save-baseline stores the logits, so they cannot be skipped")
-    devices = [choose_device(options.device)]
+    devices = choose_devices(options.device)
     if options.device is None and devices[0].type == "cuda":
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if not runs_kernels(devices[0]):
+    if not any(map(runs_kernels, devices)):
         say("On the CPU the ops are their references, so no kernel is checked. TRITON_INTERPRET=1 runs the kernels.")
     file = open_model(options.model) if options.model else None
     baseline = Baseline.read(options.baseline, file) if file and options.baseline else None
     settings = options.needle, options.all, options.skip, options.max_temperature
-    gate = Gate(file, baseline, options.reference, bool(options.save_baseline), *settings)
-    report = gate.run(devices, options.report)
+    gate = Gate(file, baseline, options.reference, bool(options.save_baseline), *settings, options.kv_cache)
+    if file and len(devices) > 1:
+        gate.split = devices if options.device else _default_split(file, options.kv_cache)
+    report = gate.run(list(dict.fromkeys(devices)), options.report)
     say(f"The report is in {options.report}.")
     if gate.made and not report.named(FAIL):
         gate.made.write(options.save_baseline)

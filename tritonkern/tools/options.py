@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from tritonkern.model.plan import DEFAULT_DRAFTS
+from tritonkern.model.plan import DEFAULT_DRAFTS, KV_CACHES
 
 
 def positive(text: str) -> int:
@@ -15,6 +15,19 @@ def positive(text: str) -> int:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help='"cpu", "cuda" or "cuda:N", for AMD GPUs too (default: the best one)')
+
+
+def device_list(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def add_placement(
+    parser: argparse.ArgumentParser, default: str = "the best one, or all GPUs if it is too small"
+) -> None:
+    """Where a model and its cache are kept."""
+    text = '"cpu", "cuda" or "cuda:N", for AMD GPUs too; a list such as cuda:0,cuda:1 splits the layers'
+    parser.add_argument("--device", type=device_list, help=f"{text} (default: {default})")
+    parser.add_argument("--kv-cache", choices=KV_CACHES, help="keep keys and values in 8 bits (default: 16)")
 
 
 def add_mtp(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +48,12 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a GGUF file, or the first part of a split one")
     parser.add_argument("--context", type=positive, help="default: the file's, or as much of it as fits")
     add_mtp(parser)
-    add_device(parser)
+    add_placement(parser)
 
 
 def load_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `load`, from the options of `add_loading`."""
-    names = ("device", "mtp", "context", "mtp_max", "mtp_p_min")
+    names = ("device", "mtp", "context", "mtp_max", "mtp_p_min", "kv_cache")
     return {"path": options.model, **{name: getattr(options, name) for name in names}}
 
 

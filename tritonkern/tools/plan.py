@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from tritonkern.model.file import ModelFile
 from tritonkern.model.loading import plan_load
-from tritonkern.model.plan import Plan
+from tritonkern.model.plan import Plan, Stage
 from tritonkern.model.warmup import model_launches, why_no_warm_up
 from tritonkern.runtime.card import describe
 from tritonkern.timing.pp import describe_device
@@ -31,52 +31,64 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if options.json else _text(report))
 
 
-def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
-    micro_batch, drafting, skipped = (
-        min(plan.micro_batch(plan.first_capacity), plan.context),
-        plan.drafting,
-        why_no_warm_up(plan),
-    )
+def _stage(stage: Stage, capacity: int, micro_batch: int) -> dict[str, Any]:
     memory = {
-        "weights": plan.weight_bytes,
-        "states": plan.state_bytes,
-        "kv_cache": plan.first_capacity * plan.cache_bytes_per_token,
-        "scratch": micro_batch * plan.scratch_bytes_per_token + plan.reserved_bytes,
+        "weights": stage.needs.weights,
+        "states": stage.needs.states,
+        "kv_cache": capacity * stage.needs.cache,
+        "scratch": micro_batch * stage.needs.scratch + stage.reserved_bytes,
     }
-    free = plan.room + plan.weight_bytes + plan.state_bytes + plan.reserved_bytes
+    return {
+        "device": {"id": str(stage.device), **describe_device(stage.device)},
+        "blocks": [stage.blocks[0], stage.blocks[-1]],
+        "memory": {**memory, "total": sum(memory.values()), "free": stage.free},
+    }
+
+
+def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
+    micro_batch, drafting = min(plan.micro_batch(plan.first_capacity), plan.context), plan.drafting
+    stages, skipped = [_stage(stage, plan.first_capacity, micro_batch) for stage in plan.stages], why_no_warm_up(plan)
+    cards = {describe(device) for device in plan.devices if device.type == "cuda" and not skipped}
     counts, sizes = Counter(tensor.ggml_type.name for tensor in plan.tensors), Counter[str]()
     for tensor in plan.tensors:
         sizes[tensor.ggml_type.name] += tensor.nbytes
     return {
         "format": REPORT_FORMAT,
         "model": {"name": file.name, "architecture": file.architecture, "bytes": plan.file_bytes},
-        "device": {"id": str(plan.device), **describe_device(plan.device)},
-        "memory": {**memory, "total": sum(memory.values()), "free": free},
+        "device": stages[-1]["device"],
+        "memory": {name: sum(stage["memory"][name] for stage in stages) for name in stages[0]["memory"]},
+        "stages": stages,
         "context": {
             "tokens": plan.context,
             "allocated": plan.first_capacity,
-            "bytes_per_token": plan.cache_bytes_per_token,
+            "bytes_per_token": sum(stage.needs.cache for stage in plan.stages),
+            "kv_cache": plan.kv_cache,
             "batch": plan.slots,
             "micro_batch": micro_batch,
         },
         "formats": {name: {"tensors": counts[name], "bytes": nbytes} for name, nbytes in sizes.most_common()},
         "drafter": {"mtp": bool(drafting.file), "note": drafting.note, "max": drafting.drafts, "p_min": drafting.p_min},
-        "warm_up": {"skipped": skipped, "kernels": 0 if skipped else len(model_launches(plan, describe(plan.device)))},
+        "warm_up": {"skipped": skipped, "kernels": sum(len(model_launches(plan, card)) for card in cards)},
     }
 
 
 def _text(report: dict[str, Any]) -> str:
-    model, device, context, drafter, warm_up = (
-        report[key] for key in ("model", "device", "context", "drafter", "warm_up")
+    model, stages, context, drafter, warm_up = (
+        report[key] for key in ("model", "stages", "context", "drafter", "warm_up")
     )
-    memory = {name: size_text(nbytes) for name, nbytes in report["memory"].items()}
+    rows = [("model", f"{model['name']} ({model['architecture']}, {size_text(model['bytes'])})")]
+    for stage in stages:
+        memory = {name: size_text(nbytes) for name, nbytes in stage["memory"].items()}
+        blocks = ", blocks {} to {}".format(*stage["blocks"]) if stages[1:] else ""
+        sizes = "{total} of {free} free: weights {weights}, states {states}, KV cache {kv_cache}, scratch {scratch}"
+        rows += (
+            ("device", "{id}: {name}, {backend}".format(**stage["device"]) + blocks),
+            ("memory", sizes.format(**memory)),
+        )
+    cache = f", {context['kv_cache']} KV cache" if context["kv_cache"] else ""
     lines = {
-        "model": f"{model['name']} ({model['architecture']}, {size_text(model['bytes'])})",
-        "device": f"{device['id']}: {device['name']}, {device['backend']}",
-        "memory": "{total} of {free} free: weights {weights}, states {states}, KV cache {kv_cache}, "
-        "scratch {scratch}".format(**memory),
         "context": f"{context['tokens']:,} tokens ({context['allocated']:,} allocated at load), "
-        f"batch {context['batch']}, micro-batch {context['micro_batch']:,}",
+        f"batch {context['batch']}, micro-batch {context['micro_batch']:,}{cache}",
         "formats": ", ".join(f"{name} {size_text(each['bytes'])}" for name, each in report["formats"].items()),
         "drafter": f"{drafter['note']}, up to {drafter['max']} tokens"
         if drafter["mtp"]
@@ -85,4 +97,4 @@ def _text(report: dict[str, Any]) -> str:
         if warm_up["skipped"]
         else f"{warm_up['kernels']} kernels, then the graphs",
     }
-    return tabulate(lines.items(), tablefmt="plain")
+    return tabulate([*rows, *lines.items()], tablefmt="plain")

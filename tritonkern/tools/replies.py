@@ -36,7 +36,8 @@ def finish_reply(model: Model, result: Generation) -> None:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     rate = f" at {result.tokens_per_second:.1f} a second" if result.tokens_per_second else ""
     drafts = f", {result.drafts_accepted} of {result.drafts_made} drafts accepted" if model.mtp else ""
+    devices = ", ".join(map(str, model.devices))
     say(
-        f"[{model.device}: {result.prompt_tokens} prompt tokens{cached}, first token after "
+        f"[{devices}: {result.prompt_tokens} prompt tokens{cached}, first token after "
         f"{result.time_to_first_token:.2f} s, {len(result.tokens)} tokens{rate}{drafts}{ENDINGS[result.finish_reason]}]"
     )

@@ -10,8 +10,8 @@ from tritonkern.model.model import Model
 from tritonkern.tools.options import say
 
 
-def note_cpu(device: torch.device, asked_for: str | None) -> None:
-    if device.type == "cpu":
+def note_cpu(devices: list[torch.device], asked_for: object) -> None:
+    if any(device.type == "cpu" for device in devices):
         say(f"{'Running' if asked_for else 'No GPU found: running'} on the CPU, so this is not the kernels' speed.")
 
 
@@ -22,6 +22,8 @@ def describe_model(file: ModelFile, model: Model, synthetic: str | None) -> dict
         "layers": len({layer.index_in_file for layer in model.runner.network.layers}),
         "bytes": model.runner.plan.file_bytes,
         "synthetic": synthetic,
+        "devices": list(map(str, model.devices)),
+        "kv_cache": model.runner.plan.kv_cache,
     }
 
 
@@ -33,7 +35,9 @@ def model_cells(report: dict[str, Any]) -> tuple[str, ...]:
     """The model, its size, the device and the backend."""
     model, device = report["model"], report["device"]
     name = f"{model['name']}, {model['layers']} layers{', random weights' if model['synthetic'] else ''}"
-    return name, size_text(model["bytes"]), device["name"], device["backend"]
+    name += f", {model['kv_cache']} KV cache" if model["kv_cache"] else ""
+    where = " + ".join(model["devices"]) + f" (last: {device['name']})" if model["devices"][1:] else device["name"]
+    return name, size_text(model["bytes"]), where, device["backend"]
 
 
 def rate_cell(speed: dict[str, Any]) -> str:

@@ -12,6 +12,8 @@ from tritonkern.matmul.rows import Rows
 from tritonkern.model.cache import KeyValues, Room, Step
 from tritonkern.model.reader import Reader
 from tritonkern.model.settings import Settings
+from tritonkern.ref.attention import SCALE_SPAN
+from tritonkern.runtime.launch import ceil_div
 
 
 def head_size(settings: Settings) -> int:
@@ -50,8 +52,9 @@ class Attention:
         self.kv_heads = settings.count("attention.head_count_kv", self.heads)
         if self.heads % self.kv_heads:
             raise settings.wrong("attention.head_count_kv", f"a divisor of the {self.heads} heads")
-        self.scale, self.rope = settings.number("attention.scale", self.head_dim**-0.5), rope
-        self.device, self.dtype = reader.device, reader.dtype
+        self.scale = settings.number("attention.scale", self.head_dim**-0.5)
+        self.rope = Rope(rope.frequencies.to(reader.device), rope.interleaved) if rope else None
+        self.device, self.dtype, self.quantized = reader.device, reader.dtype, reader.kv_cache == "q8_0"
         inner, cached = self.heads * self.head_dim, self.kv_heads * self.head_dim
         queries = [inner] * (1 + gated)
         sizes = {"attn_q": queries, "attn_k": [cached], "attn_v": [cached]}
@@ -71,19 +74,23 @@ class Attention:
         return torch.cat([rows[:paired].unflatten(0, (self.heads, 2, -1)).transpose(0, 1).flatten(0, 2), rows[paired:]])
 
     def new_state(self, room: Room) -> KeyValues:
-        shape = room.slots, self.kv_heads, room.capacity, self.head_dim
-        keys = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return KeyValues(keys, torch.empty_like(keys))
+        rows = room.slots, self.kv_heads, room.capacity
+        keys = torch.empty(*rows, self.head_dim, dtype=torch.int8 if self.quantized else self.dtype, device=self.device)
+        groups = ceil_div(self.head_dim, SCALE_SPAN)
+        scales = keys.new_empty(*rows, 2, groups, dtype=self.dtype) if self.quantized else None
+        return KeyValues(keys, torch.empty_like(keys), scales)
 
     def store(self, x: Rows, state: Any, step: Step) -> tuple[Tensor, ...]:
         """Cache the keys and values. Returns the queries, and their gate if there is one."""
         q, *gate, k, v = self.inward(x)
         q, k, v = (step.by_sequence(part, -1, self.head_dim) for part in (q, k, v))
-        return rope_and_store(q, k, v, state.keys, state.values, step.slots, step.starts, self.rope, self.norm), *gate
+        cached = state.keys, state.values, step.slots, step.starts
+        return rope_and_store(q, k, v, *cached, self.rope, self.norm, state.scales), *gate
 
     def __call__(self, x: Rows, state: KeyValues, step: Step) -> tuple[Tensor, ...]:
         q, *gate = self.store(x, state, step)
         lengths = None if step.bounds is None else step.bounds[1:]
-        mixed = attention(q, state.keys, state.values, step.slots, step.starts, self.scale, step.decoding, lengths)
+        cached = state.keys, state.values, step.slots, step.starts
+        mixed = attention(q, *cached, self.scale, step.decoding, lengths, state.scales)
         mixed = mixed.view(-1, self.heads * self.head_dim)
         return self.outward(ffn_activation(mixed, gate[0], "sigmoid") if gate else mixed)
