@@ -9,9 +9,11 @@ from gguf import GGUFValueType, GGUFWriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tritonkern.model import header, streaming
+from tests.model.variants import resized
+from tritonkern.model import header, reader, streaming
 from tritonkern.model.file import open_model
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
+from tritonkern.timing.synthetic import write_gguf
 
 RANDOM = np.random.default_rng(0)
 TENSORS = {
@@ -271,3 +273,18 @@ def test_a_corrupt_header_is_refused_or_stays_inside_the_file(path, changes):
         assert "\n" not in str(error)
     else:
         assert all(model.read(name, "cpu").numpy().tobytes() in data for name in model.tensors)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_large_matrix_is_repacked_in_pieces(device, tmp_path, monkeypatch, on_disk):
+    """The embedding's rows end inside a panel, and the experts do not divide into the pieces."""
+    monkeypatch.setattr(reader, "PIECE_BYTES", 400_000)
+    file = resized("nemotron-tiny", pattern="E", vocabulary=7001, experts=13)
+    if on_disk:
+        write_gguf(file, tmp_path / "tiny.gguf")
+        file = open_model(tmp_path / "tiny.gguf")
+    for name in ("token_embd.weight", "blk.0.ffn_up_exps.weight"):
+        entry = file.tensors[name]
+        weight = reader.Reader(file, device, torch.bfloat16).repacked_in_pieces(entry)
+        assert entry.nbytes > reader.PIECE_BYTES and weight.shape == entry.shape
+        assert torch.equal(weight.to_blocks(), file.read(name, device))

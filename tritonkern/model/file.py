@@ -1,7 +1,7 @@
 """A model's metadata and tensors, whether they come from one GGUF file, from several, or from none."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,17 @@ class ModelFile:
         if device.type == "meta":
             return torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
         return self.source(info, device)
+
+    def read_in_pieces(self, name: str, device: torch.device, count: int) -> Iterator[Tensor]:
+        """What `read` gives, `count` entries of its first axis at a time. A file's are read only when reached."""
+        if not isinstance(self.source, _FileSource):
+            yield from self.read(name, device).split(count)
+            return
+        info = self.tensors[name]
+        entries, *rest = info.shape
+        for first in range(0, entries, count):
+            piece = info._replace(shape=(min(count, entries - first), *rest))
+            yield self.source(piece, device, first * (info.nbytes // entries))
 
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
@@ -102,9 +113,10 @@ class _FileSource:
         self._extents = extents
         self._streamers: dict[bool, Streamer] = {}
 
-    def __call__(self, info: TensorInfo, device: torch.device) -> Tensor:
+    def __call__(self, info: TensorInfo, device: torch.device, skipped_bytes: int = 0) -> Tensor:
         target = torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
         if target.is_cuda not in self._streamers:
             self._streamers[target.is_cuda] = Streamer(pinned=target.is_cuda)
-        self._streamers[target.is_cuda].fill(target.view(-1), self._extents[info.name])
+        extent = self._extents[info.name]
+        self._streamers[target.is_cuda].fill(target.view(-1), extent._replace(offset=extent.offset + skipped_bytes))
         return target

@@ -89,6 +89,7 @@ def load(
         network = build_network(replace(last, homes=homes, copies_embedding=plan.copies_embedding))
         if plan.drafting.file:
             network = network.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), network))
+    torch.cuda.empty_cache()  # what repacking used, before the cache and the states can settle in it
     model = Model(file.name, Runner(network, plan), tokenizer)
     if not why_no_warm_up(plan):
         warm_up(model.rounds, progress)

@@ -10,14 +10,18 @@ from torch import Tensor
 from tritonkern.matmul import matmul
 from tritonkern.matmul.rows import Rows
 from tritonkern.matmul.tiles import DECODE_TOKENS
-from tritonkern.model.file import ModelFile
+from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.model.settings import Settings
 from tritonkern.quant import QuantWeight
+from tritonkern.quant.layout import PANEL
+from tritonkern.quant.packing import constants, empty_panels, pack
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 
 Sizes = Mapping[str, list[int]]
+# A larger matrix is read and repacked about this much at a time, so that it is never on a GPU twice.
+PIECE_BYTES = 256 << 20
 
 
 def passed_dtype(x: Tensor | Rows, dtype: torch.dtype) -> torch.dtype:
@@ -100,8 +104,8 @@ class Reader:
             raise ModelFileError(f"{self.file.name} has no tensor {self.full_name(name)}")
         return tuple(self.file.tensors[self.full_name(name)].shape)
 
-    def stored(self, name: str, *shape: int) -> tuple[Tensor, int]:
-        """The tensor's uint8 blocks, [*shape[:-1], row bytes], and their type. Axes of size 1 do not count."""
+    def _entry(self, name: str, *shape: int) -> TensorInfo:
+        """Check a tensor, and count it as used. Axes of size 1 do not count."""
         found, name = self.shape(name), self.full_name(name)
         if [size for size in found if size != 1] != [size for size in shape if size != 1]:
             raise ModelFileError(f"tensor {name} has shape {list(found)}; the model's keys call for {list(shape)}")
@@ -111,7 +115,12 @@ class Reader:
         except ValueError as error:
             raise UnsupportedError(f"tensor {name}: {error}") from None
         self.used.add(name)
-        blocks = self.file.read(name, self.device)
+        return entry
+
+    def stored(self, name: str, *shape: int) -> tuple[Tensor, int]:
+        """The tensor's uint8 blocks, [*shape[:-1], row bytes], and their type."""
+        entry = self._entry(name, *shape)
+        blocks = self.file.read(entry.name, self.device)
         self.on_read(entry.nbytes)
         return blocks.view(*shape[:-1], -1), entry.ggml_type
 
@@ -122,7 +131,22 @@ class Reader:
         return self.floats(name, *shape) if self.has(name) else None
 
     def matrix(self, name: str, *shape: int) -> QuantWeight:
+        entry = self._entry(f"{name}.weight", *shape)
+        if self.device.type == "cuda" and entry.nbytes > PIECE_BYTES and entry.shape == shape:
+            return self.repacked_in_pieces(entry)
         return QuantWeight.from_blocks(*self.stored(f"{name}.weight", *shape), self.device)
+
+    def repacked_in_pieces(self, entry: TensorInfo) -> QuantWeight:
+        """A piece is whole experts, or whole panels of rows."""
+        form, unit = format_of(entry.ggml_type), PANEL if len(entry.shape) == 2 else 1
+        panels = empty_panels(entry.shape, form, self.device)
+        count = max(PIECE_BYTES * len(panels) // entry.nbytes, 1)
+        pieces = self.file.read_in_pieces(entry.name, self.device, count * unit)
+        for target in panels.split(count):
+            pack(next(pieces), form, self.device, target)
+        constants(form.type, panels.device)  # uploaded now, because a captured graph cannot do it
+        self.on_read(entry.nbytes)
+        return QuantWeight(panels, form.type, entry.shape)
 
     def projection(self, columns: int, rows: Mapping[str, int]) -> Projection:
         """The matrices named in `rows`, with their biases."""

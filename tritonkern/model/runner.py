@@ -62,7 +62,7 @@ class Runner:
     def pass_length(self, tokens: int) -> int:
         return next((length for length in self.padded_lengths if length >= tokens), tokens)
 
-    def replay(self, key: Hashable, function: Callable[..., Any], *inputs: Tensor) -> Any:
+    def replay(self, key: tuple[Hashable, ...], function: Callable[..., Any], *inputs: Tensor) -> Any:
         """Call `function`, on a GPU through the graph that `key` names."""
         return self.graphs(key, function, *inputs) if self.graphs else function(*inputs)
 
@@ -126,7 +126,7 @@ class Runner:
         # Gathered on the device, since a copy from the host would wait for it.
         chosen = torch.stack([self.cache.slots[slot] for slot in slots])
         arrived = self.pipeline.step(tokens, chosen, False) if self.pipeline else ()
-        return self.replay("decode", self._decode, tokens, chosen, *arrived)
+        return self.replay(("decode",), self._decode, tokens, chosen, *arrived)
 
     def forward(self, tokens: Tensor, step: Step, arrived: Sequence[Tensor] = ()) -> Tensor:
         """The logits [batch * n, V] of a step's `tokens` [batch, n]. An MTP head keeps up with the trunk."""

@@ -21,8 +21,6 @@ from tritonkern.runtime.launch import Launch, recording
 
 # Graphs differ by whether a sample is filtered. The settings themselves stay on the device.
 SAMPLINGS = (Sampling(1.0, top_k=1), Sampling())
-# A graph's first replay also uploads it, which only a short pass would notice.
-LONGEST_REPLAYED = 128
 
 
 def why_no_warm_up(plan: Plan) -> str | None:
@@ -61,7 +59,8 @@ def _reads(rounds: Rounds, lengths: Iterable[int]) -> list[Callable[[], object]]
 def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
     """Calls that between them use every graph."""
     yield from _reads(rounds, PADDED_LENGTHS)
-    yield partial(_decode, rounds, 1)
+    # A graph's first replay also uploads it, and the first of a kind is not replayed when it is captured.
+    yield from [partial(_decode, rounds, 1)] * 2
     for sampling in SAMPLINGS:
         yield partial(rounds.begin, sampling, ())
         yield partial(_read, rounds, 1)
@@ -105,11 +104,14 @@ def warm_up(rounds: Rounds, progress: bool) -> None:
 
 
 def prepare_graphs(rounds: Rounds, card: Card, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
-    replayed = [length for length in PADDED_LENGTHS if length <= LONGEST_REPLAYED]
     # The vendor's library starts at its first product.
     vendor = [length for length in TOKEN_BUCKETS if prefers_vendor_gemm(card, length)][:1]
-    for action in bar([*_graph_passes(rounds), *_reads(rounds, replayed + vendor)], "Capturing graphs"):
+    for graphs in rounds.runner.all_graphs():
+        graphs.warming = True
+    for action in bar([*_reads(rounds, vendor), *_graph_passes(rounds)], "Capturing graphs"):
         action()
+    for graphs in rounds.runner.all_graphs():
+        graphs.warming = False
     for batch, drafts in 2 * _round_shapes(rounds):
         report = Report(rounds.runner.plan.device, batch, drafts)
         rounds.pacer.note_time(batch, drafts, report.send(rounds.run(batch, drafts, Drafter())).read()[1])

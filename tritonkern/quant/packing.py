@@ -1,5 +1,6 @@
 """Move a weight's bits between GGUF blocks and panels (see layout.py). Nothing is lost either way."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -119,13 +120,33 @@ def panel_words(form: Format, columns: int) -> int:
     return plane_offsets(layout_of(form.type), columns)[-1] + EXPONENT_WORDS
 
 
-def pack(blocks: Tensor, form: Format, device: torch.device) -> Tensor:
+@cache
+def _weights_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def empty_panels(shape: Sequence[int], form: Format, device: torch.device) -> Tensor:
+    """For a weight [..., rows, columns].
+
+    torch keeps each stream's memory apart, so on a GPU they are allocated on a stream that runs nothing. Otherwise they
+    would settle in the blocks that repacking has freed, and what is left of those could never be given back.
+    """
+    size = *shape[:-2], ceil_div(shape[-2], PANEL), panel_words(form, shape[-1])
+    if device.type != "cuda":
+        return torch.empty(size, dtype=torch.int32, device=device)
+    user = torch.cuda.current_stream(device)
+    with torch.cuda.stream(owner := _weights_stream(user.device)):
+        panels = torch.empty(size, dtype=torch.int32, device=user.device)
+    user.wait_stream(owner)  # torch hands out the same few streams again, so it may be someone else's too
+    panels.record_stream(user)
+    return panels
+
+
+def pack(blocks: Tensor, form: Format, device: torch.device, out: Tensor | None = None) -> Tensor:
     """uint8 [..., rows, row bytes] -> int32 [..., panels, words] on `device`, a bounded piece at a time."""
     *experts, rows, row_bytes = blocks.shape
     columns = row_bytes // form.block_bytes * form.block_weights
-    packed = torch.empty(
-        (*experts, ceil_div(rows, PANEL), panel_words(form, columns)), dtype=torch.int32, device=device
-    )
+    packed = empty_panels((*experts, rows, columns), form, device) if out is None else out
     if packed.is_meta:
         return packed
     if rows % PANEL:

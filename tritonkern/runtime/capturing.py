@@ -3,23 +3,37 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 @contextmanager
 def capturing(
-    stream: torch.cuda.Stream | None = None, beside: torch.cuda.CUDAGraph | None = None
+    stream: torch.cuda.Stream | None = None, beside: torch.cuda.CUDAGraph | None = None, *, tidy: bool = True
 ) -> Iterator[torch.cuda.CUDAGraph]:
     """Capture the block's work. The graph shares its scratch memory with the graph `beside`.
 
+    `tidy` first waits for the device and releases torch's cached memory, which cannot be done during a capture.
     Python's collector is paused: destroying a graph, such as a dropped model's, ruins a capture that is under way.
     """
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    if tidy:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
     gc.disable()
     try:
-        with torch.cuda.graph(graph, beside.pool() if beside else None, stream, capture_error_mode="thread_local"):
-            yield graph
+        with torch.cuda.stream(stream or _side_stream(torch.cuda.current_device())):
+            graph.capture_begin(beside.pool() if beside else None, capture_error_mode="thread_local")
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
     finally:
         if collecting:
             gc.enable()

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 from tqdm import tqdm
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -80,11 +81,27 @@ def precompile(launches: list[Launch], card: Card) -> Iterator[Launch]:
         _inherited.clear()
 
 
+def compile_all(launches: list[Launch], card: Card) -> Iterator[Any]:
+    """Each launch's kernel for the current GPU. Workers are forked only once one of them was not in the disk cache."""
+
+    def compiled(launch: Launch) -> Any:
+        return launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)
+
+    left, hits = iter(launches), []
+    for launch in left:
+        with knobs.compilation.scope():
+            knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+            kernel = compiled(launch)
+        yield kernel
+        if not all(hits):
+            yield from map(compiled, precompile(list(left), card))
+
+
 def load_ahead(launches: Iterable[Launch], card: Card, progress: bool = True) -> None:
     """Compile for the current GPU and load the code onto it, so that no later launch waits."""
     unique = distinct(launches, card)
-    done = tqdm(precompile(unique, card), "Compiling kernels", len(unique), leave=False, disable=not progress or None)
-    kernels = [each.kernel.run(*each.args, grid=each.grid, warmup=True, **each.options) for each in done]
+    done = compile_all(unique, card)
+    kernels = list(tqdm(done, "Compiling kernels", len(unique), leave=False, disable=not progress or None))
     with ThreadPoolExecutor() as builders:  # Triton 3.6 compiles a launcher in C for each signature
         list(builders.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
     for kernel in kernels:

@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tritonkern.layers.rope import rope_and_store
+from tritonkern.runtime import compiling
+from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.launch import recording
+
+
+def test_workers_are_forked_only_for_what_the_disk_cache_lacks(tmp_path):
+    """The interpreter compiles nothing, so this runs the file's last lines in new processes."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    for expected in ("3 [2]", "3 []"):
+        done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+        assert done.stdout.strip() == expected, done.stderr
+
+
+if __name__ == "__main__":
+    card, forked, precompile = CARDS["gfx90a"], [], compiling.precompile
+    compiling.precompile = lambda launches, card: forked.append(len(launches)) or precompile(launches, card)
+    with recording(card) as launches:
+        for heads in (1, 2, 4):
+            x, index = torch.empty(1, heads, heads, 32, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
+            rope_and_store(x, x, x, x, x, index, index, None)
+    kernels = compiling._as_card(card, lambda: list(compiling.compile_all(launches, card)))
+    print(len({kernel.hash for kernel in kernels}), forked)
