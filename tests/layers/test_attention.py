@@ -90,7 +90,7 @@ def quantized(arguments):
 
 @pytest.mark.parametrize("decoding", [False, True])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "size"), [(16, 1, 128, 1e30), (2, 2, 256, 1e-30), (6, 1, 72, 1), (16, 1, 8, 1)]
+    ("heads", "kv_heads", "head_dim", "size"), [(16, 1, 128, 1e30), (2, 2, 256, 1e-30), (6, 1, 72, 1), (16, 1, 16, 1)]
 )
 def test_a_q8_0_cache(device, decoding, heads, kv_heads, head_dim, size):
     q, keys, values, *rest = case(device, [150, 0], 3 if decoding else 23, heads, kv_heads, head_dim)

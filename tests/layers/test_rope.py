@@ -75,8 +75,8 @@ def test_the_reference_loses_no_more_than_llama_cpps_q8_0():
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(128, torch.bfloat16), (72, torch.float32), (8, torch.bfloat16)])
 def test_stores_q8_0_at_any_magnitude_and_not_past_the_capacity(device, head_dim, dtype):
-    sizes = torch.tensor([1e30, 0, 1e-30, 1, 1], device=device)[:, None, None]
-    q, k, v = (sizes * torch.randn(2, 5, 9, head_dim, device=device)).to(dtype).split([3, 3, 3], 2)
+    sizes = torch.tensor([1e30, 0, 1e-30, 1, 1])[:, None, None]
+    q, k, v = (sizes * torch.randn(2, 5, 9, head_dim)).to(device, dtype).split([3, 3, 3], 2)
     places = torch.tensor([2, 0], device=device), torch.tensor([0, 66], device=device)
     codes = torch.ones(2, 2, 3, 3, 70, head_dim, dtype=torch.int8, device=device)
     scales = torch.ones(2, 3, 3, 70, 2, -(-head_dim // 32), dtype=torch.bfloat16, device=device)

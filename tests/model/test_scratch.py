@@ -1,7 +1,6 @@
 """What a long prompt allocates, counted on the meta device with the launchers' own buffers."""
 
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tritonkern.model import plan
-from tritonkern.model.building import build_head, build_network
-from tritonkern.model.reader import Home, Reader
+from tritonkern.model.loading import read_network
 from tritonkern.model.runner import Runner
 from tritonkern.runtime.card import CARDS
 from tritonkern.runtime.launch import recording
@@ -47,10 +45,7 @@ def test_the_longest_prompt_stays_within_the_planned_scratch(monkeypatch, preset
     monkeypatch.setattr(plan, "free_bytes", lambda device: free << 30)
     file = synthetic_model(preset, layers)
     made = plan.make_plan(file, [META] * stages, LONGEST, mtp=preset == "qwen-27b", kv_cache=kv_cache)
-    reader = Reader(file, META, torch.bfloat16, kv_cache=kv_cache)
-    homes = tuple(Home(stage.blocks.start, META, torch.bfloat16) for stage in made.stages)
-    network = build_network(replace(reader, homes=homes))
-    runner = Runner(network.with_head(made.outline.head and build_head(reader, network)), made)
+    runner = Runner(read_network(file, made), made)
     tokens, size = torch.zeros(LONGEST, dtype=torch.int64, device=META), runner.micro_batch_for(LONGEST)
     with recording(CARDS["gfx90a"]) as launches, Peak(launches) as peak:
         runner.prefill(tokens)

@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from tests.model.test_graphs import Tapes
-from tests.model.variants import MODELS, TOKENS, load_quickly, resized, smallest_nemotron
+from tests.model.variants import MODELS, TOKENS, load_quickly, resized, smallest_nemotron, smallest_qwen
 from tritonkern.model import loading, plan
 from tritonkern.model.building import build_head, build_network
 from tritonkern.model.model import Model
 from tritonkern.model.network import weights_of
+from tritonkern.model.pipeline import Stage
 from tritonkern.model.reader import Home, Reader
 from tritonkern.model.runner import Runner
 from tritonkern.model.warmup import prepare_graphs
-from tritonkern.ref.accuracy import TOLERANCES
+from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.runtime.card import INTERPRETER
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.timing.synthetic import synthetic_model
@@ -127,6 +128,30 @@ def test_a_stage_on_the_cpu(device, name, cpu_first):
     assert sum(one == other for one, other in zip(replies(split, first), first, strict=True)) >= 3
 
 
+@pytest.mark.parametrize("kernels_first", [False, True])
+def test_kernels_beside_references(device, monkeypatch, kernels_first):
+    """What a GPU and a CPU stage do, with the interpreter for the GPU. The pass is long enough for 16-bit branches."""
+    if device.type == "cuda":
+        pytest.skip("test_a_stage_on_the_cpu runs the real thing")
+    file, tokens = smallest_qwen(experts=0, top=0, shared_ffn=0, architecture="qwen35"), [*range(65)]
+    dtypes = [torch.bfloat16, torch.float32][:: 1 if kernels_first else -1]
+    network = build_network(Reader(file, CPU, dtypes[1], homes=(Home(0, CPU, dtypes[0]), Home(1, CPU, dtypes[1]))))
+    runner, run = Runner(network, plan.make_plan(file, [CPU] * 2, 65)), Stage._run
+
+    def run_first_stage(*args):
+        monkeypatch.setenv("TRITON_INTERPRET", str(int(kernels_first)))
+        residual, branch = run(*args)
+        monkeypatch.setenv("TRITON_INTERPRET", str(int(not kernels_first)))
+        assert branch.dtype == dtypes[1]
+        return residual, branch
+
+    monkeypatch.setattr(Stage, "_run", run_first_stage)
+    logits = runner.prefill(torch.tensor(tokens))
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert relative_error(logits, load_quickly(file, CPU).logits(tokens)[-1:]) < TOLERANCES["block"][torch.bfloat16]
+
+
+@pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("name", ["qwen-tiny", "granite-tiny", "llama-tiny"])
 def test_every_tensor_is_on_its_stage(name):
     file = synthetic_model(name)

@@ -10,7 +10,7 @@ import triton
 
 from tests.model.variants import MODELS
 from tritonkern.model import plan
-from tritonkern.model.loading import load
+from tritonkern.model.loading import load, read_network
 from tritonkern.model.rounds import Drafter, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.model.warmup import model_launches
@@ -30,22 +30,23 @@ def test_recorded_passes_reach_every_variant():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", ["nemotron-tiny", "qwen-tiny"])
-def test_nothing_is_compiled_or_captured_after_the_warm_up(device, monkeypatch, name):
+@pytest.mark.parametrize(("name", "stages"), [("nemotron-tiny", 1), ("qwen-tiny", 1), ("qwen-tiny", 2)])
+def test_nothing_is_compiled_or_captured_after_the_warm_up(device, monkeypatch, name, stages):
     monkeypatch.delenv("TRITONKERN_NO_WARMUP", raising=False)
-    model, compiled = load(MODELS[name](), device, batch=3), []
-    captures = model.runner.graphs.captures
+    model, compiled = load(MODELS[name](), [device] * stages, batch=3), []
+    captures = [graphs.captures for graphs in model.runner.all_graphs()]
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     for length in LENGTHS:
         assert len(model.generate([5] * length, 3, stop_tokens=()).tokens) == 3
     model.generate_batch([[5] * length for length in LENGTHS[:5]], 20, 0.7, top_p=0.9)
     assert not compiled
-    assert model.runner.graphs.captures == captures
+    assert [graphs.captures for graphs in model.runner.all_graphs()] == captures
 
 
-def missed_kernels(file, card):
-    made = plan.make_plan(file, torch.device("meta"), slots=3, mtp=None)
-    warmed, rounds = model_launches(made, card), Rounds(Runner(made.outline, replace(made, first_capacity=20001)))
+def missed_kernels(file, card, stages=1, kv_cache=None):
+    made = plan.make_plan(file, [torch.device("meta")] * stages, slots=3, mtp=None, kv_cache=kv_cache)
+    warmed = model_launches(made, card)
+    rounds = Rounds(Runner(read_network(file, made), replace(made, first_capacity=20001)))
     with recording(card) as launches:
         for length in LENGTHS:
             rounds.runner.clear(1)
@@ -61,3 +62,4 @@ if __name__ == "__main__":
     for arch in ("gfx90a", "gfx1151", "sm_90"):
         for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
             assert not (missed := missed_kernels(file, CARDS[arch])), (arch, file.name, missed)
+            assert arch != "gfx90a" or not (missed := missed_kernels(file, CARDS[arch], 3, "q8_0")), (file.name, missed)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ from tqdm import tqdm
 from tritonkern.model.building import build_head, build_network
 from tritonkern.model.file import ModelFile, open_model
 from tritonkern.model.model import Model, plain_tensors
+from tritonkern.model.network import Network
 from tritonkern.model.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
 from tritonkern.model.reader import Home, Reader
 from tritonkern.model.runner import Runner
@@ -55,6 +56,16 @@ def plan_load(
     raise refusals[:2][-1]  # that of all the GPUs, if there are several
 
 
+def read_network(file: ModelFile, plan: Plan, on_read: Callable[[int], object] = lambda nbytes: None) -> Network:
+    """Put each weight on its stage's device."""
+    last = Reader(file, plan.device, passed_on(plan.device), on_read, kv_cache=plan.kv_cache)
+    homes = tuple(Home(stage.blocks.start, stage.device, passed_on(stage.device)) for stage in plan.stages)
+    network = build_network(replace(last, homes=homes, copies_embedding=plan.copies_embedding))
+    if plan.drafting.file:
+        return network.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), network))
+    return network
+
+
 @plain_tensors
 def load(
     path: Source,
@@ -84,11 +95,7 @@ def load(
         logging.getLogger("tritonkern").warning("Running without MTP: %s", plan.drafting.note)
     hidden = None if progress else True
     with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-        last = Reader(file, plan.device, passed_on(plan.device), bar.update, kv_cache=kv_cache)
-        homes = tuple(Home(stage.blocks.start, stage.device, passed_on(stage.device)) for stage in plan.stages)
-        network = build_network(replace(last, homes=homes, copies_embedding=plan.copies_embedding))
-        if plan.drafting.file:
-            network = network.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), network))
+        network = read_network(file, plan, bar.update)
     torch.cuda.empty_cache()  # what repacking used, before the cache and the states can settle in it
     model = Model(file.name, Runner(network, plan), tokenizer)
     if not why_no_warm_up(plan):

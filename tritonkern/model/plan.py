@@ -183,7 +183,7 @@ def make_plan(
         with_head = plan(wanted)
     except (ModelFileError, UnsupportedError, TooLargeError) as error:
         return plan(Drafting(str(error), faulty=True))
-    on_cpu = devices[-1].type == "cpu"
+    on_cpu = any(device.type == "cpu" for device in devices)
     return plan(Drafting("on the CPU, MTP is off unless it is asked for")) if on_cpu else with_head
 
 

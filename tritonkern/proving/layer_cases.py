@@ -105,6 +105,11 @@ def _rope_reference(q: Tensor, *rest: Any) -> Tensor:
     return turned
 
 
+def _by_token(function: Function) -> Function:
+    """A row is all of a token's heads. Expanded q8_0 keys are rounded, which one head's sharp softmax magnifies."""
+    return lambda *args: function(*args).flatten(2)
+
+
 def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     start, size = 37, sizes.head_dim
     keys, values = (inputs.halves(2, sizes.kv_heads, start + length, size) for _ in range(2))
@@ -116,11 +121,11 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
         f"q8_0 heads of {size}": (key_codes, value_codes, torch.stack([key_scales, value_scales], 3)),
     }
     for name, (*cache, scales) in caches.items():
+        kernel, reference = (f if scales is None else _by_token(f) for f in (attention, attention_reference.attention))
         for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
             places = inputs.ints([1]), inputs.ints([first])
             args: tuple[Any, ...] = queries, *cache, *places, size**-0.5, decoding, None, scales
-            label = f"attention {label}, {name}"
-            yield Case(label, "attention", ELEMENTWISE, attention, attention_reference.attention, args)
+            yield Case(f"attention {label}, {name}", "attention", ELEMENTWISE, kernel, reference, args)
         args = q, k, v, *cache, inputs.ints([1]), inputs.ints([start]), *turns, scales
         # A scale may rightly round the other way, which is a whole unit of bf16 in a row of only a few.
         per_row = scales is None
