@@ -137,6 +137,8 @@ def test_the_tiles_of_each_card(device, monkeypatch, op, arch, dtype):
     monkeypatch.setattr(tiles, "scan_tile", lambda card, *shape: choose(CARDS[arch], *shape))
     sizes = {"state_dim": 128} if op is SSD else {"key_dim": 128}
     op.check(packed_inputs(op, device, dtype, [37, 3], **sizes))
+    if (arch, dtype) == ("sm_90", BF16):
+        op.check(packed_inputs(op, device, dtype, [70], **sizes))
 
 
 @every_op

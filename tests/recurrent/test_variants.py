@@ -3,16 +3,17 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
-from tests.recurrent.cases import OPS
+from tests.recurrent.cases import DELTA, OPS, SSD
+from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.launch import recording
 
 
 def count_variants():
     """Print how many compiled kernels each op needs for one long prompt and one step, and then for many."""
-    from tritonkern.runtime.card import CARDS
     from tritonkern.runtime.compiling import distinct
-    from tritonkern.runtime.launch import recording
 
     def count(op, card, lengths, steps):
         with recording(card) as launches:
@@ -28,6 +29,17 @@ def count_variants():
         for card in CARDS["gfx90a"], CARDS["sm_90"]:
             many = count(op, card, [1, 16, 17, 67, 512, 4097], [(1, 1), (16, 1), (1, 16), (3, 5)])
             print(count(op, card, [2048], [(2, 2)]), many)
+
+
+@pytest.mark.parametrize("op", [SSD, DELTA], ids=["ssd", "delta"])
+def test_a_padded_sequence_keeps_the_tile_of_a_prompt(op):
+    def walk(sequences):
+        bounds = torch.empty(sequences + 1, dtype=torch.int32, device="meta") if sequences else None
+        with recording(CARDS["sm_90"]) as launches:
+            op.scan(**op.inputs("meta", torch.bfloat16, 700, heads=128), cu_seqlens=bounds)
+        return launches[-1].options
+
+    assert walk(None) == walk(1) != walk(2) == walk(200)
 
 
 def test_no_length_or_batch_needs_its_own_kernel(monkeypatch, pytestconfig):

@@ -81,19 +81,19 @@ def test_scores_made_in_the_walk(device, monkeypatch):
     SSD.check(ssd_inputs(device, BF16, 70))
 
 
-def test_exact_updates_leave_no_rounding_in_the_state(device, monkeypatch):
-    choose = tiles.scan_tile
-    monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(exact=True))
-    monkeypatch.setattr(tiles, "segment_length", lambda *_: 128)
-    inputs = ssd_inputs(device, BF16, 300)
-    assert relative_error(SSD.check(inputs)[1], SSD.expected(inputs)[1]) < 1e-4
-
-
 def test_a_pack_is_cut_only_if_it_has_few_sequences():
     card = CARDS["sm_90"]
-    tile = tiles.scan_tile(card, True, 48, 64, 128)
+    tile = tiles.scan_tile(card, True, 48, 64, 128, True)
     few, many = (tiles.segment_length(card, tile, 48, 48 * sequences, 8192) for sequences in (4, 200))
     assert few < 8192 <= many
+
+
+@pytest.mark.parametrize(("heads", "length"), [(24, 2048), (48, 700), (64, 512), (80, 256), (96, 16384)])
+def test_walks_that_can_share_a_compute_unit_are_cut_to_fill_the_card(heads, length):
+    card = CARDS["sm_90"]
+    tile = tiles.scan_tile(card, True, heads, 64, 128, False)
+    programs = heads * math.ceil(length / tiles.segment_length(card, tile, heads, heads, length))
+    assert card.units < programs <= 2 * card.units
 
 
 def test_bad_arguments_are_refused():

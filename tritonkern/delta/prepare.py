@@ -8,8 +8,8 @@ tokens before it in the chunk, which is a triangular system. Its solution is fol
 
 The updates themselves are never rounded to bf16. When keys are alike they are large and nearly cancel.
 
-The decays can be left out of the system and applied to its solution, so that a key head's value heads share its
-matrices. That is done only for unit keys: with longer ones, the solution without decays can overflow.
+UNDECAYED leaves the decays out of the system and applies them to its solution, which takes fewer registers. It is for
+bf16 inputs with unit keys and beta at most 1: otherwise the solution without decays can overflow.
 """
 
 import triton
@@ -37,7 +37,7 @@ def delta_prepare_kernel(
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_READERS: tl.constexpr, TILED: tl.constexpr, OPERAND: tl.constexpr,
-    NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, UNDECAYED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one chunk of one key head, and then each value head that reads it.
 
@@ -64,15 +64,16 @@ def delta_prepare_kernel(
     keys, key_exponent, key_factor = _scale_rows(keys, OPERAND, NORMALIZE)
     queries, query_exponent, query_factor = _scale_rows(queries, OPERAND, NORMALIZE)
     overlap = narrow(tl.where(i[:, None] < i[None, :], inner_products(keys, keys, OPERAND), 0.0), OPERAND)
-    attention = narrow(tl.where(i[:, None] <= i[None, :], inner_products(keys, queries, OPERAND), 0.0), OPERAND)
+    attention = inner_products(keys, queries, OPERAND)
+    attention = narrow(tl.where(i[:, None] <= i[None, :], attention, 0.0) if UNDECAYED else attention, OPERAND)
 
     # The gates of all these heads are made at once. Reading them back puts each in the layout that its use needs.
     log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
     decay, residue, later = running_decay(tl.where(has_token, log_decay, 0.0), precise)
     key_size, query_factor = (key_factor * power_of_two(key_exponent))[None, :], query_factor[None, :] * scale
-    # Narrow stores keep the layout of the loads. Wide ones would have the gates computed in two layouts.
-    cells = tl.max_contiguous(head * (ROWS * CHUNK) + i[None, :], (1, 1))
-    rows = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + cells
+    rows, cells = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK), head * (ROWS * CHUNK) + i[None, :]
+    # Narrow stores keep the layout of the loads. Wide ones have the gates computed in two layouts.
+    rows += tl.max_contiguous(cells, (1, 1)) if UNDECAYED else cells
     tl.store(rows + KEY_FADE * CHUNK, tl.exp2(decay) * key_factor[None, :], is_reader)
     tl.store(rows + QUERY_FADE * CHUNK, tl.exp2(decay) * query_factor, is_reader)
     tl.store(rows + DECAY * CHUNK, decay, is_reader)
@@ -86,28 +87,25 @@ def delta_prepare_kernel(
 
     for index in range(readers):
         value_head = first_head + index * head_step
-        row = gates + (chunk * HEADS + value_head).to(tl.int64) * (ROWS * CHUNK)
-        weight = tl.load(row + RATE * CHUNK + i)[:, None]
-        if NORMALIZE:
-            inverse = _invert(overlap, row + COUPLING * CHUNK, OPERAND)
-            mix = product(inverse, attention, None, OPERAND) * _fades(row + i, precise)
-            key_weight = weight * tl.load(row + TO_END * CHUNK + i)[:, None]
+        row = gates + (chunk * HEADS + value_head).to(tl.int64) * (ROWS * CHUNK) + i
+        if UNDECAYED:
+            inverse = _invert(overlap.to(tl.float32) * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
+            weight = tl.load(row + RATE * CHUNK)[:, None]
+            mix = product(inverse, attention, None, OPERAND) * fade_between(tl.load(row + DECAY * CHUNK), None, True)
+            mix *= weight * tl.load(row + QUERY_SIZE * CHUNK)[None, :]
+            weight *= tl.load(row + TO_END * CHUNK)[:, None]
         else:
-            between = _fades(row + i, precise)
-            inverse = _invert(narrow(overlap * between, OPERAND), row + COUPLING * CHUNK, OPERAND)
-            mix = product(inverse, attention * between, None, OPERAND)
-            inverse, key_weight = inverse * tl.load(row + TO_END * CHUNK + i)[None, :], weight
-        mix *= weight * tl.load(row + QUERY_SIZE * CHUNK + i)[None, :]
+            lost = tl.load(row + RESIDUE * CHUNK) if precise else None
+            between = fade_between(tl.load(row + DECAY * CHUNK), lost)
+            faded = narrow(attention.to(tl.float32) * between, OPERAND)
+            whole = _invert(overlap.to(tl.float32) * between * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
+            weight, query_size = tl.load(row + RATE * CHUNK)[:, None], tl.load(row + QUERY_SIZE * CHUNK)[None, :]
+            inverse = narrow(whole * tl.load(row + TO_END * CHUNK)[None, :], OPERAND)
+            mix = product(whole, faded, None, OPERAND) * weight * query_size
         store_scratch(scores, chunk * HEADS + value_head, mix)
         for part in tl.static_range(len(keys)):
-            solved = product(inverse, keys[part], None, OPERAND) * key_weight
+            solved = product(inverse, keys[part], None, OPERAND) * weight
             store_tokens(solved_keys, solved_stride, first, end, value_head, part * SLICE, KEY_DIM, solved)
-
-
-@triton.jit
-def _fades(gates: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    chunk: tl.constexpr = gates.shape[0]
-    return fade_between(tl.load(gates + DECAY * chunk), tl.load(gates + RESIDUE * chunk) if PRECISE else None)
 
 
 @triton.jit
@@ -131,8 +129,8 @@ def _scale_rows(x: tl.tuple, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> 
 
 
 @triton.jit
-def _invert(upper: tl.tensor, coupling: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """(I - U)^-1, from its diagonal blocks of 4, then of 16. U[j, i] is upper[j, i] * coupling[i], and 0 unless j < i.
+def _invert(upper: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """(I - upper)^-1 for a strictly upper triangular matrix, from its diagonal blocks of 4, then of 16.
 
     A power series over the whole matrix would be shorter, but its terms are huge when keys are alike.
     """
@@ -141,7 +139,6 @@ def _invert(upper: tl.tensor, coupling: tl.tensor, OPERAND: tl.constexpr) -> tl.
     block, i = tl.arange(0, count), tl.arange(0, BASE)
     on_diagonal = block[:, None, None, None] == block[None, None, :, None]
     blocks = tl.sum(tl.where(on_diagonal, tl.reshape(upper, (count, BASE, count, BASE)), 0.0), 2)
-    blocks = blocks.to(tl.float32) * tl.load(coupling + block[:, None, None] * BASE + i[None, None, :])
 
     identity = tl.broadcast_to(tl.where(i[None, :, None] == i[None, None, :], 1.0, 0.0), blocks.shape)
     is_near = i[None, :, None] // 4 == i[None, None, :] // 4
@@ -149,7 +146,7 @@ def _invert(upper: tl.tensor, coupling: tl.tensor, OPERAND: tl.constexpr) -> tl.
     inverse = identity + near
     for _ in tl.static_range(2):
         inverse = product(inverse, near, identity, OPERAND)
-    inverse = _merge(inverse, product(tl.where(is_near, 0.0, blocks), inverse, None, OPERAND), 4, OPERAND)
+    inverse = _merge(inverse, tl.where(is_near, 0.0, blocks), 4, OPERAND)
 
     if count > 1:
         # A product copies the blocks along their rows without leaving the matrix units' register layout.
@@ -157,18 +154,14 @@ def _invert(upper: tl.tensor, coupling: tl.tensor, OPERAND: tl.constexpr) -> tl.
         copies = tl.where(i[:, None] == j[None, :] % BASE, 1.0, 0.0)
         is_inside = j[:, None] // BASE == j[None, :] // BASE
         diagonal = tl.where(is_inside, product(tl.reshape(inverse, (size, BASE)), copies, None, OPERAND), 0.0)
-        link = product(tl.where(is_inside, 0.0, upper), diagonal * tl.load(coupling + j)[:, None], None, OPERAND)
-        inverse = _merge(diagonal, link, count, OPERAND)
+        inverse = _merge(diagonal, tl.where(is_inside, 0.0, upper), count, OPERAND)
     return tl.reshape(inverse, (size, size))
 
 
 @triton.jit
-def _merge(diagonal: tl.tensor, link: tl.tensor, BLOCKS: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
-    """Block substitution from the inverses D of BLOCKS diagonal blocks: each round of X = D + X link solves one.
-
-    `link` is what U has outside those blocks, times D.
-    """
-    inverse = diagonal
+def _merge(diagonal: tl.tensor, rest: tl.tensor, BLOCKS: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    """Block substitution from the inverses D of BLOCKS diagonal blocks: each round of X = D + X rest D solves one."""
+    inverse, link = diagonal, product(rest, diagonal, None, OPERAND)
     for _ in tl.static_range(BLOCKS - 1):
         inverse = product(inverse, link, diagonal, OPERAND)
     return inverse

@@ -10,7 +10,15 @@ from tritonkern.delta.gates import key_head_of
 from tritonkern.delta.prepare import DECAY, ROWS, delta_prepare_kernel
 from tritonkern.recurrent.blocks import load_scratch, load_tokens, scratch_blocks, store_tokens, token_blocks
 from tritonkern.recurrent.chunks import chained, product
-from tritonkern.recurrent.sequences import count_pieces, first_piece, new_results, packed, sequence_bounds, token_rows
+from tritonkern.recurrent.sequences import (
+    count_pieces,
+    first_piece,
+    holds_several,
+    new_results,
+    packed,
+    sequence_bounds,
+    token_rows,
+)
 from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state
 from tritonkern.recurrent.tiles import matrix_options
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
@@ -81,7 +89,7 @@ def launch_scan(
     key_heads, key_dim = k.shape[2:]
     o, final = new_results(v, cu_seqlens, heads, key_dim, value_dim)
     card, is_bf16 = card_of(v), v.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim)
+    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim, normalize and beta_sigmoid, holds_several(cu_seqlens))
     walk, programs = tile.walk, len(final) * heads * ceil_div(value_dim, tile.walk.block)
 
     chunks = count_pieces(v, cu_seqlens, walk.chunk)
@@ -101,8 +109,8 @@ def launch_scan(
         gates, *token_blocks(solved, walk.chunk, tile.prepare_slice, walk.descriptors), scores,
         cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale,
         **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
-        SIGMOID=beta_sigmoid, OPERAND=tl.float16 if is_bf16 else tl.float32,
-        num_warps=tile.prepare_warps, num_stages=tile.prepare_stages,
+        SIGMOID=beta_sigmoid, UNDECAYED=tile.undecayed, OPERAND=tl.float16 if is_bf16 else tl.float32,
+        num_warps=tile.prepare_warps, num_stages=1, **({"maxnreg": tile.most_registers} if tile.most_registers else {}),
     )  # fmt: skip
     keys = [part for each in (q, k) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
     values = [part for each in (v, o) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]

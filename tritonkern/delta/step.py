@@ -120,7 +120,7 @@ def launch_step(
 ) -> Tensor:
     batch, tokens, heads, value_dim = v.shape
     key_heads, key_dim = k.shape[2:]
-    card, o = card_of(v), v.new_empty(v.shape)
+    card, o = card_of(v), v.new_empty(*v.shape)
     launch(
         delta_step_kernel, card, (batch * heads * ceil_div(value_dim, PART.value),),
         *pool_arguments(states, slots, record, accepted, speculative),

@@ -7,18 +7,26 @@ from tritonkern.runtime.card import Card
 
 
 class ScanTile(NamedTuple):
-    """The `prepare` fields belong to the first kernel. With two stages, it works on while a descriptor stores."""
+    """The fields after `walk` belong to the first kernel. prepare.py explains `undecayed`."""
 
     walk: Walk
     prepare_slice: int
     prepare_warps: int
-    prepare_stages: int = 1
+    undecayed: bool = False
+    most_registers: int | None = None
 
 
-def scan_tile(card: Card, is_bf16: bool, key_dim: int, value_dim: int) -> ScanTile:
+def scan_tile(card: Card, is_bf16: bool, key_dim: int, value_dim: int, is_bounded: bool, is_pack: bool) -> ScanTile:
+    """`is_bounded` says that the kernel itself gives the keys unit length and keeps beta below 1."""
     if card.family == "hopper" and is_bf16 and key_dim <= 128:
-        walk = fitted(Walk(64, 64, 128, 4, 3, descriptors=True), key_dim, value_dim)
-        return ScanTile(walk, fit_block(64, key_dim), prepare_warps=4, prepare_stages=2)
+        # A pack has programs to spare, and with chunks of 32 two walks fit on a compute unit.
+        walk = fitted(Walk(32 if is_pack else 64, 64, 128, 4, 3, descriptors=True), key_dim, value_dim)
+        if is_pack:
+            return ScanTile(walk, fit_block(32, key_dim), prepare_warps=2, undecayed=is_bounded)
+        if is_bounded:
+            # Three programs of 168 registers fit on a compute unit.
+            return ScanTile(walk, walk.key_slice, prepare_warps=4, undecayed=True, most_registers=168)
+        return ScanTile(walk, fit_block(64, key_dim), prepare_warps=4)
     walk = portable_walk(card, is_bf16, key_dim, value_dim)
     # A wave takes 16 tokens of a chunk. More waves only share out keys that would not fit its registers.
     if key_dim > 128 or (card.family == "rdna" and not is_bf16):

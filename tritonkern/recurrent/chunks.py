@@ -37,15 +37,15 @@ def running_decay(log_decay: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
+def fade_between(decay: tl.tensor, residue: tl.tensor, LEAN: tl.constexpr = False) -> tl.tensor:
     """[j, i]: the part of token j that is left at token i, or 0 if i comes first. `residue` may be None."""
     token = tl.arange(0, decay.shape[0])
     exponent = decay[None, :] - decay[:, None]
     if residue is not None:
         exponent += residue[None, :] - residue[:, None]
     j, i = token[:, None], token[None, :]
-    # Both say j <= i. In NVIDIA's layout the left side is one register for each thread, and the right side constants.
-    is_past = j <= i if is_hip() else (i & 6) - (j & ~8) >= (j & 8) - (i & ~6)
+    # Both say j <= i. In Hopper's layout LEAN's left side is one register for each thread, and its right constants.
+    is_past = (i & 6) - (j & ~8) >= (j & 8) - (i & ~6) if LEAN else j <= i
     return tl.exp2(tl.where(is_past, exponent, -float("inf")))
 
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonkern.recurrent.sequences import packed
 from tritonkern.ref import recurrent
 from tritonkern.runtime.checks import INDICES, check_tensor
 from tritonkern.runtime.launch import ceil_div
@@ -78,9 +79,9 @@ def pool_arguments(
     """
     capacity = 0 if record is None else record.shape[-2]
     record = states if record is None else record
-    indices = (None if each is None else each.contiguous() for each in (slots, accepted))
     limit = 0 if accepted is None else capacity
-    return states, record, *indices, states.stride(0), record.stride(0), len(states), capacity, limit, int(speculative)
+    sizes = states.stride()[0], record.stride()[0], states.shape[0], capacity, limit
+    return states, record, packed(slots), packed(accepted), *sizes, int(speculative)
 
 
 POOL_SCALARS = ("record_stride", "pool_size", "capacity", "limit", "speculative", "tokens", "slots", "accepted")

@@ -4,6 +4,8 @@ In a pack, the pieces of sequence s are numbered from cu_seqlens[s] // size + s.
 for at least one, and needs no prefix sum. The numbers that are left over belong to empty pieces.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +21,11 @@ MAX_TOKEN_STRIDE = 1 << 22
 
 def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def holds_several(cu_seqlens: Tensor | None) -> bool:
+    """Whether a pack gets the tile for packs. One padded sequence does not, so a model needs no further kernel."""
+    return cu_seqlens is not None and cu_seqlens.shape[0] > 2
 
 
 def check_sequences(
@@ -38,7 +45,7 @@ def check_sequences(
 
 def new_results(x: Tensor, cu_seqlens: Tensor | None, *state_shape: int) -> tuple[Tensor, Tensor]:
     """An output like x, and a state for each sequence."""
-    return x.new_empty(x.shape), x.new_empty((count_sequences(x, cu_seqlens), *state_shape), dtype=torch.float32)
+    return x.new_empty(*x.shape), x.new_empty(count_sequences(x, cu_seqlens), *state_shape, dtype=torch.float32)
 
 
 def packed(x: Tensor | None) -> Tensor | None:
@@ -52,6 +59,8 @@ def token_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     """
     if x is None:
         return None, 0
+    if x.is_contiguous():
+        return x, math.prod(x.shape[2:])
     shape, strides = x.shape, x.stride()
     width, dense = 1, True
     for axis in range(len(shape) - 1, 1, -1):

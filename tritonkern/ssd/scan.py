@@ -21,7 +21,15 @@ from tritonkern.recurrent.blocks import (
     token_blocks,
 )
 from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay, spare_buffer
-from tritonkern.recurrent.sequences import count_pieces, find_piece, first_piece, new_results, packed, token_rows
+from tritonkern.recurrent.sequences import (
+    count_pieces,
+    find_piece,
+    first_piece,
+    holds_several,
+    new_results,
+    packed,
+    token_rows,
+)
 from tritonkern.recurrent.state import advance_state, inner_products, load_keys, load_state, store_state
 from tritonkern.recurrent.tiles import matrix_options
 from tritonkern.runtime.launch import card_of, ceil_div, launch
@@ -29,9 +37,10 @@ from tritonkern.runtime.primitives import activate, await_inputs
 from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
 
-# The rows of `gates` [chunks, heads, ROWS, CHUNK], which the walk reads in pairs: what is left of the old state at each
-# token, and the token's weight in the new one; the running log2 decay, and dt; the rounding error of that decay.
-FADE, WEIGHT, DECAY, STEP, RESIDUE, _, ROWS = map(tl.constexpr, range(7))
+# The rows of `gates` [chunks, heads, ROWS, CHUNK]: the running log2 decay; dt; each token's weight in the new state;
+# and the rounding error of the first row. An EARLY walk, which is for bf16, has 2^decay in the last row.
+DECAY, STEP, WEIGHT, RESIDUE, ROWS = map(tl.constexpr, range(5))
+FADE = RESIDUE
 GATE_HEADS = tl.constexpr(16)
 
 
@@ -41,7 +50,7 @@ def ssd_prepare_kernel(
     A: tl.tensor, dt_bias: tl.tensor, gates: tl.tensor, scores: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, dt_low: tl.tensor, dt_high: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, STATE_DIM: tl.constexpr, SLICE: tl.constexpr,
-    CHUNK: tl.constexpr, OPERAND: tl.constexpr, SOFTPLUS: tl.constexpr,
+    CHUNK: tl.constexpr, OPERAND: tl.constexpr, EARLY: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one chunk: the gates of GATE_HEADS heads, or the scores B C^T that the heads of one group share."""
     await_inputs()
@@ -60,11 +69,12 @@ def ssd_prepare_kernel(
         rate = tl.load(A + head, has_head, 0.0).to(tl.float32)
         decay, residue, later = running_decay(step * rate, OPERAND.is_fp32())
         row = gates + chunk.to(tl.int64) * (HEADS * ROWS * CHUNK) + (head * (ROWS * CHUNK) + i)
-        tl.store(row + FADE * CHUNK, tl.exp2(decay), has_head)
         tl.store(row + DECAY * CHUNK, decay, has_head)
         tl.store(row + STEP * CHUNK, step, has_head)
         tl.store(row + WEIGHT * CHUNK, step * tl.exp2(later), has_head)
-        if OPERAND.is_fp32():
+        if EARLY:
+            tl.store(row + FADE * CHUNK, tl.exp2(decay), has_head)
+        elif OPERAND.is_fp32():
             tl.store(row + RESIDUE * CHUNK, residue, has_head)
     elif scores is not None:
         group = job - gate_jobs
@@ -83,7 +93,6 @@ def ssd_scan_kernel(
     y: tl.tensor, y_stride: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, SLICE: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
-    EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one segment, with BLOCK rows of one head's state.
 
@@ -117,9 +126,16 @@ def ssd_scan_kernel(
     for index in tl.range(tl.cdiv(stop - begin, CHUNK), num_stages=STAGES):
         first, chunk = begin + index * CHUNK, first_chunk + index
         place = chunk * HEADS + head
-        rows = gates + place.to(tl.int64) * (ROWS * CHUNK)
-        chunk_fade = tl.load(rows + (FADE + 1) * CHUNK - 1)
-        fade, weight = tl.split(load_scratch(gate_blocks, place * (ROWS // 2) + FADE // 2, 2, CHUNK).T)
+        row_ends = gates + place.to(tl.int64) * (ROWS * CHUNK) + CHUNK - 1
+        if EARLY:
+            # There are registers for only two rows at a time.
+            chunk_fade = tl.load(row_ends + FADE * CHUNK)
+            weight, fade = tl.split(load_scratch(gate_blocks, 2 * place + 1, 2, CHUNK).T)
+        else:
+            chunk_fade = tl.exp2(tl.load(row_ends + DECAY * CHUNK))
+            even, odd = tl.split(tl.reshape(load_scratch(gate_blocks, place, ROWS, CHUNK).T, (CHUNK, 2, 2)))
+            decay, weight = tl.split(even)
+            step, residue = tl.split(odd)
         values = load_tokens(x, x_stride, first, stop, head, column, HEAD_DIM, CHUNK, BLOCK).T
         keys = load_keys(B, B_stride, first, stop, group, STATE_DIM, CHUNK, SLICE)
         weighted = values.to(tl.float32) * weight[None, :]
@@ -131,14 +147,15 @@ def ssd_scan_kernel(
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
             if not EARLY:
-                mix, fade = _weigh(mix, gate_blocks, rows, place, OPERAND)
-            out = inner_products(state, queries, OPERAND) * fade[None, :]
+                mix *= fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]
+            out = inner_products(state, queries, OPERAND) * (fade if EARLY else tl.exp2(decay))[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
             if EARLY:
                 # The matrix units update the state while the scores are weighed. They finish before the next product.
-                state = _advance(state, chunk_fade, weighted, keys, OPERAND, EXACT)
-                mix = _weigh(mix, gate_blocks, rows, place, OPERAND)[0]
+                state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
+                decay, step = tl.split(load_scratch(gate_blocks, 2 * place, 2, CHUNK).T)
+                mix *= fade_between(decay, None, LEAN=True) * step[:, None]
                 spare_buffer(keys + queries)
             out = product(values, mix, out, OPERAND)
             weighted, out = chained(weighted, out), out.T
@@ -148,7 +165,7 @@ def ssd_scan_kernel(
             store_tokens(y, y_stride, first, stop, head, column, HEAD_DIM, out)
 
         if y is None or not EARLY:
-            state = _advance(state, chunk_fade, weighted, keys, OPERAND, EXACT)
+            state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
         state_fade *= chunk_fade
 
     if y is None:
@@ -157,31 +174,6 @@ def ssd_scan_kernel(
         tl.store(sum_fades + own_place, state_fade)
     elif is_last:
         store_state(final, sequence * HEADS + head, p, state, HEAD_DIM, STATE_DIM, SLICE, True)
-
-
-@triton.jit
-def _weigh(
-    scores: tl.tensor, gate_blocks: tl.tensor, rows: tl.tensor, place: tl.tensor, OPERAND: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """scores[j, i] times dt[j] and the part of token j that is left at token i.
-
-    The second result is the row FADE, for a walk that has no registers to hold it beside the decays.
-    """
-    chunk: tl.constexpr = scores.shape[0]
-    decay, step = tl.split(load_scratch(gate_blocks, place * (ROWS // 2) + DECAY // 2, 2, chunk).T)
-    residue = tl.load(rows + RESIDUE * chunk + tl.arange(0, chunk)) if OPERAND.is_fp32() else None
-    return scores * (fade_between(decay, residue) * step[:, None]), tl.exp2(decay)
-
-
-@triton.jit
-def _advance(
-    state: tl.tuple, fade: tl.tensor, updates: tl.tensor, keys: tl.tuple, OPERAND: tl.constexpr, EXACT: tl.constexpr
-) -> tl.tuple:
-    """With EXACT each update is the sum of two bf16 values, of which the first needs no rounding."""
-    if EXACT:
-        high = (updates.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-        state, fade, updates = advance_state(state, fade, high, keys, OPERAND), 1.0, updates - high
-    return advance_state(state, fade, updates, keys, OPERAND)
 
 
 @triton.jit
@@ -210,7 +202,7 @@ def launch_scan(
     groups, state_dim = B.shape[2:]
     y, final = new_results(x, cu_seqlens, heads, head_dim, state_dim)
     card, is_bf16 = card_of(x), x.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim)
+    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim, holds_several(cu_seqlens))
     walk, programs = tile.walk, heads * ceil_div(head_dim, tile.walk.block)
     segment_length = tiles.segment_length(card, tile, batch * programs, len(final) * programs, length)
     is_cut = segment_length < length
@@ -225,22 +217,22 @@ def launch_scan(
     bounds = (packed(cu_seqlens), len(final), length)
     shape = {
         "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "SLICE": walk.key_slice, "CHUNK": walk.chunk,
-        "OPERAND": tl.bfloat16 if is_bf16 else tl.float32, **matrix_options(card),
+        "OPERAND": tl.bfloat16 if is_bf16 else tl.float32, "EARLY": tile.early, **matrix_options(card),
     }  # fmt: skip
     launch(
         ssd_prepare_kernel, card, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
         *token_rows(dt), *keys, packed(A), packed(dt_bias), gates, scores, *bounds, *dt_limit,
         **shape, SOFTPLUS=dt_softplus, num_warps=4,
     )  # fmt: skip
+    gate_rows = 2 if tile.early else ROWS.value
     inputs = (
-        *keys, *values, *skip_arguments(D), gates, scratch_blocks(gates, 2, walk.descriptors),
+        *keys, *values, *skip_arguments(D), gates, scratch_blocks(gates, gate_rows, walk.descriptors),
         scratch_blocks(scores, walk.chunk, walk.descriptors), packed(initial_state), sums, sum_fades, final, *bounds,
     )  # fmt: skip
     for out, stages in [(None, tile.sum_stages)] * is_cut + [(y, walk.stages)]:
         launch(
             ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
             *inputs, segment_length, *token_blocks(out, walk.chunk, walk.block, walk.descriptors),
-            **shape, HEAD_DIM=head_dim, BLOCK=walk.block, STAGES=stages, EARLY=tile.early, EXACT=tile.exact,
-            num_warps=walk.warps,
+            **shape, HEAD_DIM=head_dim, BLOCK=walk.block, STAGES=stages, num_warps=walk.warps,
         )  # fmt: skip
     return y, final

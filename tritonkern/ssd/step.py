@@ -120,7 +120,7 @@ def launch_step(
 ) -> Tensor:
     batch, tokens, heads, head_dim = x.shape
     groups, state_dim = B.shape[2:]
-    card, y = card_of(x), x.new_empty(x.shape)
+    card, y = card_of(x), x.new_empty(*x.shape)
     launch(
         ssd_step_kernel, card, (batch * heads * ceil_div(head_dim, PART.value),),
         *pool_arguments(states, slots, record, accepted, speculative),
