@@ -6,10 +6,14 @@ from hypothesis import strategies as st
 
 import tritonkern as tk
 from tests.matmul.cases import DTYPES, NAMES, QUANTIZED, assert_within, check_dense, weight
-from tritonkern.matmul.rows import MAX_WIDTH
+from tritonkern.matmul.kernel import multiply
+from tritonkern.matmul.rows import MAX_WIDTH, Operand
+from tritonkern.matmul.stream_k import Split
+from tritonkern.matmul.tiles import Tile
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import read_field, write_fields
+from tritonkern.runtime.launch import card_of
 
 large = pytest.mark.large
 both_paths = pytest.mark.parametrize("activations", [None, "q8_1"])
@@ -123,6 +127,8 @@ def test_views_give_the_bits_of_a_packed_copy(dtype, device):
         pytest.param("Q5_0", 256, 2688, None, marks=large),
         pytest.param("Q8_0", 17, 4096, None, marks=large),
         pytest.param("Q4_K", 17408, 5120, None, marks=large),
+        pytest.param("Q4_K", 5120, 17408, None, marks=large),
+        pytest.param("Q5_0", 2688, 4128, None, marks=large),
         pytest.param("Q4_K", 1024, 4096, "q8_1", marks=large),
     ],
 )
@@ -132,6 +138,26 @@ def test_a_row_s_bits_do_not_depend_on_its_batch(kind, rows, columns, activation
     whole = tk.matmul(x, w, stream_k, activations)
     for count in (1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 33) if device.type == "cuda" else (1, 17):
         assert torch.equal(tk.matmul(x[-count:], w, stream_k, activations), whole[-count:])
+
+
+@large
+@pytest.mark.parametrize("kind", NAMES)
+def test_every_format_is_batch_invariant_across_tiles(kind, device):
+    x = torch.randn(64, 2560, device=device).half()
+    whole, (w, _) = check_dense(kind, 2560, x), weight(kind, (2560, 2560), device, None)
+    for count in 1, 8:
+        assert torch.equal(tk.matmul(x[:count], w), whole[:count])
+
+
+@pytest.mark.parametrize("strands", [4, 8])
+def test_slices_and_parts_add_up_in_one_order(strands, device):
+    (w, _), x = weight("Q4_K", (64, 1280), device), torch.randn(16, 1280, device=device).half()
+    outs = torch.empty(3, 16, 64, device=device)
+    for out, rows, slices in zip(outs, (8, 16, 16), (strands, strands // 2, 1), strict=True):
+        tile, split = Tile(16, rows, 128 * slices, slices, 2, 1, slices), Split(parts=strands // slices)
+        multiply(card_of(x), Operand(x, None, None), w.data, w.ggml_type, out, tile, split)
+    assert torch.equal(outs[0], outs[1])
+    assert torch.equal(outs[0], outs[2])
 
 
 @large

@@ -13,7 +13,7 @@ from tritonkern.runtime.launch import card_of
 large = pytest.mark.large
 
 
-@given(st.integers(1, 400), st.integers(1, 100), st.sampled_from([8, 32]), st.sampled_from([2, 128]))
+@given(st.integers(2, 400), st.integers(1, 100), st.sampled_from([8, 32]), st.sampled_from([2, 128]))
 def test_routes_are_a_stable_sort_cut_into_tiles(device, slots, experts, tile, max_runs):
     ids = torch.randint(-2, experts + 2, (slots, 1), device=device)
     with pytest.MonkeyPatch.context() as patch:
@@ -34,6 +34,14 @@ def test_reference_multiplies_each_slot_by_its_expert(references):
     weights, zeros = dequantize(*stored), torch.zeros(20)
     expected = torch.stack([weights[2] @ x[0], zeros, weights[0] @ x[1], zeros]).view(2, 2, 20)
     torch.testing.assert_close(tk.moe_matmul(x, w, ids), expected)
+
+
+@pytest.mark.parametrize("stream_k", [None, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_one_token_needs_no_sort(dtype, stream_k, device):
+    ids = torch.tensor([[2, -1, 0, 2, 3, torch.iinfo(dtype).max, torch.iinfo(dtype).min]], dtype=dtype, device=device)
+    assert routing.route(card_of(ids), ids, 3, 8).order is None
+    check_routed("Q4_K", 3, 64, torch.randn(1, 1024, device=device).half(), ids, stream_k=stream_k)
 
 
 @pytest.mark.parametrize("kind", NAMES)

@@ -38,12 +38,14 @@ def rows(target):
 
 
 def kernels_of_the_package():
-    """The functions whose first statement is `await_inputs()`."""
+    """The functions that call `await_inputs` before any load of their own."""
     for path in Path(tritonkern.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.FunctionDef):
-                statements = node.body[ast.get_docstring(node) is not None :]
-                if statements and ast.unparse(statements[0]).startswith("await_inputs("):
+                before, call, _ = ast.unparse(node.body[ast.get_docstring(node) is not None :]).partition(
+                    "await_inputs("
+                )
+                if call and "tl.load(" not in before:
                     yield node.name
 
 

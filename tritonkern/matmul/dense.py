@@ -21,7 +21,7 @@ from tritonkern.runtime.registry import register
 def _allocate(
     x: Tensor, scales: Tensor | None, data: Tensor, ggml_type: int, rows: int, dtype: torch.dtype, *_: Any
 ) -> Tensor:
-    return x.new_empty((*x.shape[:-1], rows), dtype=dtype)
+    return x.new_empty(*x.shape[:-1], rows, dtype=dtype)
 
 
 def _launch(
@@ -41,9 +41,10 @@ def _launch(
     plain = x.dtype == dtype == torch.bfloat16 and stream_k is None and path == "f16"
     if plain and prefers_vendor_gemm(card, product.tokens, rows * columns):
         return x.contiguous() @ expand(data, None, ggml_type, rows, columns, dtype).T
-    out, inputs = _allocate(x, scales, data, ggml_type, rows, dtype), Rows(x.reshape(-1, columns), scales)
+    out = _allocate(x, scales, data, ggml_type, rows, dtype)
+    inputs = Rows(x if x.dim() == 2 else x.reshape(-1, columns), scales)
     tile, split = choose(card, product, stream_k, ggml_type)
-    multiply(card, prepare(inputs, card, path), data, ggml_type, out.view(-1, rows), tile, split)
+    multiply(card, prepare(inputs, card, path), data, ggml_type, out, tile, split)
     return out
 
 

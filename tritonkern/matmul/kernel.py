@@ -1,10 +1,7 @@
-"""The matmul kernels and their launcher, for dense and routed products alike.
+"""The matmul kernels and their launcher, for dense and routed products alike. places.py defines slots and tiles."""
 
-A slot is a row of the output: a token, or in a routed product one choice of one token. A tile is ROWS weight rows by
-TOKENS slots of one expert.
-"""
-
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,19 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.matmul.loop import accumulate
+from tritonkern.matmul.places import count_token_tiles, locate, slots_at, sources_of
 from tritonkern.matmul.routing import Routes
 from tritonkern.matmul.rows import MAX_NORM, Operand
 from tritonkern.matmul.stream_k import Split, contributors, divide, shared_tiles
 from tritonkern.matmul.tiles import Tile
-from tritonkern.quant.decode import PANEL, open_rows
+from tritonkern.quant.decode import PANEL, open_rows, prefetch
 from tritonkern.quant.layout import layout_of
 from tritonkern.quant.packing import kernel_operand
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, launch
-from tritonkern.runtime.primitives import activate, await_inputs, narrow
+from tritonkern.runtime.primitives import activate, admit_next, await_inputs, narrow, overlaps
 
-# This many token tiles pass over the weights together, so that both operands are reused from the cache.
-GROUP = tl.constexpr(4)
 SUM_TOKENS = 8
 
 
@@ -43,43 +39,14 @@ class Hidden(NamedTuple):
 
 
 @triton.jit
-def _token_tiles(table: tl.tensor, slots: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(slots, TOKENS) if table is None else tl.load(table)
-
-
-@triton.jit
-def _locate(
-    tile: tl.tensor,
-    token_tiles: tl.tensor,
-    row_tiles: tl.tensor,
-    table: tl.tensor,
-    slots: tl.tensor,
-    TOKENS: tl.constexpr,
-) -> tl.tuple:
-    """A tile's (row tile, expert, first place, end of places). Places are positions in the order of the slots."""
-    first, within = tile // (row_tiles * GROUP) * GROUP, tile % (row_tiles * GROUP)
-    size = tl.minimum(token_tiles - first, GROUP)
-    token_tile = first + within % size
-    if table is None:
-        expert, begin, end = 0 * tile, token_tile * TOKENS, slots
-    else:
-        entry = table + 1 + 3 * token_tile
-        expert, begin, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    return within // size, expert, begin, end
-
-
-@triton.jit
-def _slots_at(order: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Places past the end repeat the last slot, so that loads need no mask."""
-    slot = tl.minimum(place, end - 1)
-    if order is not None:
-        slot = tl.load(order + slot)
-    return slot
+def _scales(result: tl.tuple, source: tl.tensor) -> tl.tensor:
+    return tl.full(source.shape, 1, tl.float32) if result[1] is None else tl.load(result[1] + source)
 
 
 @triton.jit
 def _finish(
     total: tl.tensor,
+    scale: tl.tensor,
     result: tl.tuple,
     expert: tl.tensor,
     row: tl.tensor,
@@ -90,14 +57,16 @@ def _finish(
     ACTIVATION: tl.constexpr,
     POWER: tl.constexpr,
 ) -> None:
-    """Scale and store total [row, slot], for the slots that are `filled`. See `Hidden`."""
-    out, x_scales, gates, reach, out_scales = result
+    """Scale and store total [row, slot], for the slots that are `filled`. See `Hidden`.
+
+    The slots' `scale` may be None: loaded here, it takes the fewest registers.
+    """
+    out, _, gates, reach, out_scales = result
     place = (slot.to(tl.int64) * rows)[None, :] + row[:, None]
     mask = filled[None, :] & (row < rows)[:, None]
-    if x_scales is not None:
-        scale = tl.load(x_scales + slot // share)
-        total *= scale[None, :]
-    total = activate(total, ACTIVATION)
+    if scale is None:
+        scale = _scales(result, slot // share)
+    total = activate(total * scale[None, :], ACTIVATION)
     if reach is not None:
         bound = tl.load(reach + tl.maximum(expert, 0)) / MAX_NORM
         for _ in tl.static_range(POWER):
@@ -114,26 +83,32 @@ def _finish(
 def _partial(
     partials: tl.tensor, slot: tl.tensor, token: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tl.tensor:
-    return partials + slot.to(tl.int64) * (ROWS * TOKENS) + (token[None, :] * ROWS + tl.arange(0, ROWS)[:, None])
+    return partials + tl.cast(slot, tl.int64) * (ROWS * TOKENS) + (token[None, :] * ROWS + tl.arange(0, ROWS)[:, None])
 
 
-@triton.jit(do_not_specialize=["slots", "share", "programs", "parts"])
+@triton.jit
+def _add_two(part: tl.tensor, filled: tl.tensor, left: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The sum of the next two parts, or of as many as are `left`."""
+    return tl.load(part, filled[None, :] & (left > 0), 0.0) + tl.load(part + SIZE, filled[None, :] & (left > 1), 0.0)
+
+
+@triton.jit(do_not_specialize=["slots", "share", "count", "ahead"])
 def multiply_tiles(
     weight: tl.tuple,
     x: tl.tensor,
     blocks: tl.tensor,
     result: tl.tuple,
     partials: tl.tensor,
-    order: tl.tensor,
-    table: tl.tensor,
+    routes: tl.tuple,
     slots: int,
     share: int,
     rows: int,
-    programs: int,
-    parts: int,
+    count: int,
     columns: int,
+    ahead: int,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
+    STREAMED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     POWER: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -143,78 +118,119 @@ def multiply_tiles(
     SLICES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes."""
-    await_inputs()
+    """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes.
+
+    `count` is the number of programs if STREAMED, and else of a tile's parts. `ahead` is the share to `prefetch`.
+    """
+    order, table, _ = routes
+    ONE_TILE: tl.constexpr = overlaps() and table is None and not STREAMED  # it can be found before the inputs come
+    HURRIED: tl.constexpr = overlaps() and SLICES > 0  # a short kernel, with registers to spare for loading early
+    if not ONE_TILE:
+        await_inputs(False)
     program, steps, panels = tl.program_id(0), tl.cdiv(columns, DEPTH), tl.cdiv(rows, PANEL)
-    token_tiles, row_tiles = _token_tiles(table, slots, TOKENS), tl.cdiv(rows, ROWS)
-    if partials is None:
-        turns = (program < token_tiles * row_tiles).to(tl.int32)
-    else:
-        whole, span, pitch = divide(token_tiles * row_tiles, steps, programs, parts)
-        rounds = whole // programs
-        first_shared, turns = shared_tiles(program, token_tiles * row_tiles - whole, span, pitch)
+    token_tiles, row_tiles = count_token_tiles(routes, slots, TOKENS), tl.cdiv(rows, ROWS)
+    parts = 1 if partials is None or STREAMED else count
+    if STREAMED:
+        whole, span = divide(token_tiles * row_tiles, steps, count)
+        rounds = whole // count
+        first_shared, turns = shared_tiles(program, token_tiles * row_tiles - whole, span, steps)
         turns += rounds
+    else:
+        turns = 1 if ONE_TILE else (program // parts < token_tiles * row_tiles).to(tl.int32)
     for turn in tl.range(turns, disable_licm=True):
-        if partials is None:
-            tile, first_step, end_step = program, 0, steps
-        else:
+        if STREAMED:
             shared = first_shared + turn - rounds
-            tile = tl.where(turn < rounds, turn * programs + program, whole + shared)
-            first_step = tl.where(turn < rounds, 0, tl.maximum(program * span - shared * pitch, 0))
-            end_step = tl.where(turn < rounds, steps, tl.minimum((program + 1) * span - shared * pitch, steps))
-        row_tile, expert, begin, end = _locate(tile, token_tiles, row_tiles, table, slots, TOKENS)
-        row, token = tl.arange(0, ROWS), tl.arange(0, TOKENS)
-        panel = row_tile * (ROWS // PANEL)
-        run = tl.arange(0, ROWS // RUN) * RUN
+            tile = tl.where(turn < rounds, turn * count + program, whole + shared)
+            first_step = tl.where(turn < rounds, 0, tl.maximum(program * span - shared * steps, 0))
+            end_step = tl.where(turn < rounds, steps, tl.minimum((program + 1) * span - shared * steps, steps))
+        else:
+            tile, first_step, end_step = program // parts, program % parts, steps
+        row_tile, expert, begin, end = locate(tile, token_tiles, row_tiles, routes, slots, TOKENS)
+        panel, run, token = row_tile * (ROWS // PANEL), tl.arange(0, ROWS // RUN) * RUN, tl.arange(0, TOKENS)
+        if ROWS < PANEL:
+            panel, run = row_tile * ROWS // PANEL, run + row_tile * ROWS % PANEL
         inside = tl.minimum(run // PANEL, panels - 1 - panel)
         at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, run % PANEL, columns, RUN)
-        source, filled = _slots_at(order, begin + token, end) // share, begin + token < end
+        filled = tl.full((1,), True, tl.int1) if TOKENS == 1 else begin + token < end
+        source = sources_of(routes, slots_at(order, begin + token, end), share)
+        if ONE_TILE:
+            if HURRIED:
+                if ahead > 0 and first_step == 0:
+                    for i in tl.static_range((ROWS + PANEL - 1) // PANEL):
+                        prefetch(weight, tl.minimum(panel + i, panels - 1), ahead)
+            await_inputs(False)
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
+        scale = _scales(result, source) if HURRIED else None
         total = accumulate(
-            at, x, blocks, source, filled, slots // share, first_step, end_step, LAYOUT, DEPTH, TAIL, STAGES, SLICES
-        )
-        if partials is not None and turn >= rounds:
-            tl.store(_partial(partials, program + shared, token, ROWS, TOKENS), total, filled[None, :])
+            at, x, blocks, source, filled, slots // share, first_step, end_step, parts,
+            LAYOUT, DEPTH, TAIL, STAGES, SLICES,
+        )  # fmt: skip
+        admit_next()
+        if partials is not None and (turn >= rounds if STREAMED else True):
+            place = _partial(partials, program + shared if STREAMED else program, token, ROWS, TOKENS)
+            tl.store(place, total, filled[None, :])
         else:
-            slot = _slots_at(order, begin + token, end)
-            _finish(total, result, expert, row_tile * ROWS + row, slot, filled, rows, share, ACTIVATION, POWER)
+            row, slot = row_tile * ROWS + tl.arange(0, ROWS), slots_at(order, begin + token, end)
+            _finish(total, scale, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
 
 
-@triton.jit(do_not_specialize=["slots", "share", "programs", "parts", "steps"])
+@triton.jit(do_not_specialize=["slots", "share", "count", "steps"])
 def sum_partials(
     result: tl.tuple,
     partials: tl.tensor,
-    order: tl.tensor,
-    table: tl.tensor,
+    routes: tl.tuple,
     slots: int,
     share: int,
     rows: int,
-    programs: int,
-    parts: int,
+    count: int,
     steps: int,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
+    STREAMED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     POWER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finish BLOCK slots of one shared tile, adding its parts in the order of K."""
+    """Finish BLOCK slots of one shared tile. Up to eight parts are added pairwise, as a tile's slices are."""
     await_inputs()
+    SIZE: tl.constexpr = ROWS * TOKENS
     shared, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token_tiles, row_tiles = _token_tiles(table, slots, TOKENS), tl.cdiv(rows, ROWS)
-    whole, span, pitch = divide(token_tiles * row_tiles, steps, programs, parts)
-    if whole + shared < token_tiles * row_tiles:
-        row_tile, expert, begin, end = _locate(whole + shared, token_tiles, row_tiles, table, slots, TOKENS)
-        filled = begin + token < end
-        first, last = contributors(shared, span, pitch)
-        total = tl.zeros((ROWS, BLOCK), tl.float32)
-        for batch in range(first, last, 4):
-            for i in tl.static_range(4):  # four loads in flight
-                part = _partial(partials, batch + i + shared, token, ROWS, TOKENS)
-                total += tl.load(part, filled[None, :] & (batch + i < last), other=0.0)
-        row, slot = row_tile * ROWS + tl.arange(0, ROWS), _slots_at(order, begin + token, end)
-        _finish(total, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
+    token_tiles, row_tiles = count_token_tiles(routes, slots, TOKENS), tl.cdiv(rows, ROWS)
+    if STREAMED:
+        whole, span = divide(token_tiles * row_tiles, steps, count)
+        first, last = contributors(shared, span, steps)
+        tile, first, last = whole + shared, first + shared, last + shared
+    else:
+        tile, first, last = shared, shared * count, (shared + 1) * count
+    if tile < token_tiles * row_tiles:
+        row_tile, expert, begin, end = locate(tile, token_tiles, row_tiles, routes, slots, TOKENS)
+        filled, slot = begin + token < end, slots_at(routes[0], begin + token, end)
+        scales, total = _scales(result, sources_of(routes, slot, share)), tl.zeros((ROWS, BLOCK), tl.float32)
+        for batch in range(first, last, 4):  # four loads in flight
+            part, left = _partial(partials, batch, token, ROWS, TOKENS), last - batch
+            total += _add_two(part, filled, left, SIZE) + _add_two(part + 2 * SIZE, filled, left - 2, SIZE)
+        row = row_tile * ROWS + tl.arange(0, ROWS)
+        _finish(total, scales, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
+
+
+@lru_cache(maxsize=4096)
+def _constants(
+    card: Card,
+    tile: Tile,
+    split: Split,
+    ggml_type: int,
+    columns: int,
+    integers: bool,
+    activation: str | None,
+    power: int,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of `multiply_tiles` and of `sum_partials`."""
+    shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
+    shape |= {"ACTIVATION": activation, "POWER": power}
+    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices}
+    loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
+    return shape | loop | tile.options(card, integers), shape | {"BLOCK": min(SUM_TOKENS, tile.tokens)}
 
 
 def multiply(
@@ -228,30 +244,23 @@ def multiply(
     routes: Routes | None = None,
     hidden: Hidden = Hidden(),  # noqa: B008
 ) -> None:
-    """Fill out [slots, N] from x [slots or tokens, K] and a weight's `data`."""
-    (slots, rows), columns = out.shape, x.values.shape[1]
-    if slots == 0:
+    """Fill the contiguous out [..., N] from x [slots or tokens, K] and a weight's `data`."""
+    rows, (sources, columns) = out.shape[-1], x.values.shape
+    if sources == 0 or (slots := out.numel() // rows) == 0:
         return
     order, table, token_tiles = routes or (None, None, ceil_div(slots, tile.tokens))
-    tiles = token_tiles * ceil_div(rows, tile.rows)
-    steps = ceil_div(columns, tile.depth)
-    parts = split.parts and ceil_div(steps, ceil_div(steps, split.parts))  # so that none is empty
-    programs = split.programs or tiles * max(parts, 1)
-    shared = min(tiles, programs) if routes or split.parts else tiles % programs
-    partials = None
-    if any(split):
-        partials = out.new_empty((programs + shared if shared else 1, tile.tokens, tile.rows), dtype=torch.float32)
+    tiles, steps = token_tiles * ceil_div(rows, tile.rows), ceil_div(columns, tile.depth)
+    count = split.programs or max(min(split.parts, steps), 1)
+    programs, shared, places = tiles * count, tiles, tiles * count
+    if split.programs:
+        programs, shared = count, min(tiles, count) if routes else tiles % count
+        places = programs + shared if shared else 1
+    partials = out.new_empty(places, tile.tokens, tile.rows, dtype=torch.float32) if any(split) else None
     result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
-    common = result, partials, order, table, slots, slots // len(x.values), rows, programs, parts
-    shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "ACTIVATION": hidden.activation, "POWER": hidden.power}
-    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "RUN": tile.run}
-    loop |= {
-        "LAYOUT": layout_of(ggml_type),
-        "TAIL": columns % tile.depth != 0,
-        **tile.options(card, x.blocks is not None),
-    }
+    common = result, partials, (order, table, data.shape[0] if routes else None), slots, slots // sources
+    constants = _constants(card, tile, split, ggml_type, columns, x.blocks is not None, hidden.activation, hidden.power)
     operands = kernel_operand(data, ggml_type, columns), x.values, x.blocks
-    launch(multiply_tiles, card, (programs,), *operands, *common, columns, **shape, **loop)
+    launch(multiply_tiles, card, (programs,), *operands, *common, rows, count, columns, tile.ahead, **constants[0])
     if partials is not None:
         grid = (shared, ceil_div(min(tile.tokens, slots), SUM_TOKENS))
-        launch(sum_partials, card, grid, *common, steps, **shape, BLOCK=SUM_TOKENS)
+        launch(sum_partials, card, grid, *common, rows, count, steps, **constants[1])

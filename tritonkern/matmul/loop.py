@@ -6,8 +6,8 @@ Weights are the left operand, so they go from their packed words to the matrix i
 import triton
 import triton.language as tl
 
+from tritonkern.matmul.slices import add_slices, sliced_operands
 from tritonkern.quant.decode import byte_codes, counting, exact_weights, half_weights, normalising_factors, scales
-from tritonkern.quant.pairs import has_ptx
 from tritonkern.runtime.primitives import dot, fma
 
 BIAS = tl.constexpr(1.5 * 2**23)
@@ -52,29 +52,6 @@ def _integer_step(
 
 
 @triton.jit
-def _sliced(values: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
-    """[rows, depth] -> [slice, rows, place]. Each warp takes a slice of K, in the order that suits the card's lanes."""
-    ROWS: tl.constexpr = values.shape[0]
-    DEPTH: tl.constexpr = values.shape[1]
-    if has_ptx():  # undo Triton's own reordering for mma, so that ldmatrix reads both operands as they lie
-        values = values.reshape(ROWS, DEPTH // 32, 2, 8, 2).permute(0, 1, 3, 2, 4)
-    else:  # four lanes take turns of eight: give each a whole chunk, to read from memory and scale by itself
-        values = values.reshape(ROWS, DEPTH // 128, 4, 4, 8).permute(0, 1, 3, 2, 4)
-    return values.reshape(ROWS, SLICES, DEPTH // SLICES).permute(1, 0, 2)
-
-
-@triton.jit
-def _add_slices(total: tl.tensor) -> tl.tensor:
-    """Sum the last axis pairwise. `tl.sum` would leave the order to the layout, and so to the tile."""
-    if total.shape[2] == 1:
-        result = total.reshape(total.shape[0], total.shape[1])
-    else:
-        even, odd = tl.split(total.reshape(total.shape[0], total.shape[1], total.shape[2] // 2, 2))
-        result = _add_slices(even + odd)
-    return result
-
-
-@triton.jit
 def accumulate(
     at: tl.tuple,
     x: tl.tensor,
@@ -84,13 +61,17 @@ def accumulate(
     sources: tl.tensor,
     first_step: tl.tensor,
     end_step: tl.tensor,
+    stride: tl.tensor,
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows at `at`, rows `source` of x], over steps of DEPTH columns. x has `sources` rows."""
+    """float32 [weight rows at `at`, rows `source` of x], over every `stride`-th step of DEPTH columns.
+
+    x has `sources` rows.
+    """
     factor, columns = normalising_factors(at), at[4]
     ROWS: tl.constexpr = factor.shape[0]
     column = tl.arange(0, DEPTH)[:, None]
@@ -99,7 +80,7 @@ def accumulate(
         total = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32)
     rows = x + source.to(tl.int64) * columns + column
     tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
+    for step in tl.range(first_step, end_step, stride, num_stages=STAGES):
         start = step * DEPTH
         inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
         if x.dtype.element_ty == tl.float32:
@@ -108,13 +89,13 @@ def accumulate(
         elif blocks is None:
             weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
             if SLICES > 0:
-                weights, inputs = _sliced(weights, SLICES), _sliced(inputs.T, SLICES).permute(0, 2, 1)
+                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
             total = dot(weights, inputs, total)
         else:
             block = blocks + 2 * (step * sources.to(tl.int64) + source)
             total = _integer_step(total, at, start, factor, inputs, block, LAYOUT)
     if SLICES > 0:
-        total = _add_slices(total.permute(1, 2, 0))
+        total = add_slices(total.permute(1, 2, 0))
     if x.dtype.element_ty != tl.float32:
         total *= (1 / factor)[:, None]
     return total

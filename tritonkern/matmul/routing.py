@@ -23,9 +23,12 @@ MAX_EXPERTS = 4095
 
 class Routes(NamedTuple):
     """`order` lists the slots, expert by expert. `table` holds the number of tiles, which is at most `max_tiles`,
-    and then for each tile its expert, its first place in the order, and the end of that expert's places."""
+    and then for each tile its expert, its first place in the order, and the end of that expert's places.
 
-    order: Tensor
+    With no `order`, each slot is a tile of its own, and `table` holds the slots' ids as they were given.
+    """
+
+    order: Tensor | None
     table: Tensor
     max_tiles: int
 
@@ -137,6 +140,8 @@ def place_slots(
 def route(card: Card, expert_ids: Tensor, experts: int, tile: int) -> Routes:
     """Routes for tiles of `tile` slots. Slot t * top + i is choice i of token t."""
     ids, slots = expert_ids.contiguous(), expert_ids.numel()
+    if len(expert_ids) == 1:  # one token's experts differ, so sorting would bring no slots together
+        return Routes(None, ids, slots)
     max_tiles = min(slots, slots // tile + experts + 1)
     order, table = ids.new_empty(slots, dtype=torch.int32), ids.new_empty(1 + 3 * max_tiles, dtype=torch.int32)
     if slots <= BLOCK.value:

@@ -2,10 +2,12 @@
 
 Without a split, program p computes tile p. With stream-k, a fixed number of programs first take whole tiles in
 rounds, which keeps neighbours on the same columns for the cache. The tiles left over are laid end to end, and each
-program takes an equal span of their steps. With `parts`, every tile is cut into that many spans, however many tiles
-there are: a token's sums then do not depend on the other tokens.
+program takes an equal span of their steps, and writes what it has of shared tile t to slot `program + t`.
 
-A program writes what it has of shared tile t to slot `program + t`. A second kernel adds a tile's slots in order.
+With `parts`, that many programs take a tile's steps in turn, however many tiles there are, and each writes to its own
+slot. A token's sums then do not depend on the other tokens.
+
+A second kernel adds a tile's slots in a fixed order.
 """
 
 import os
@@ -35,25 +37,20 @@ def setting(stream_k: bool | None) -> bool | None:
 
 
 @triton.jit
-def divide(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor, parts: tl.tensor) -> tl.tuple:
-    """(tiles computed whole, a program's span of steps, the steps that a shared tile takes up)."""
-    if parts > 0:
-        whole, span = 0 * tiles, tl.cdiv(steps, parts)
-        pitch = span * parts
-    else:
-        whole, pitch = tiles // programs * programs, 0 * tiles + steps
-        span = tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 4)  # fewer steps do not pay for a partial sum
-    return whole, span, pitch
+def divide(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor) -> tl.tuple:
+    """(tiles computed whole, a program's span of steps)."""
+    whole = tiles // programs * programs
+    return whole, tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 4)  # fewer steps do not pay for a partial sum
 
 
 @triton.jit
-def shared_tiles(program: tl.tensor, count: tl.tensor, span: tl.tensor, pitch: tl.tensor) -> tl.tuple:
+def shared_tiles(program: tl.tensor, count: tl.tensor, span: tl.tensor, steps: tl.tensor) -> tl.tuple:
     """The first of the `count` shared tiles that `program` works on, and how many it works on."""
-    first = program * span // pitch
-    return first, tl.maximum(tl.minimum(tl.cdiv((program + 1) * span, pitch), count) - first, 0)
+    first = program * span // steps
+    return first, tl.maximum(tl.minimum(tl.cdiv((program + 1) * span, steps), count) - first, 0)
 
 
 @triton.jit
-def contributors(tile: tl.tensor, span: tl.tensor, pitch: tl.tensor) -> tl.tuple:
+def contributors(tile: tl.tensor, span: tl.tensor, steps: tl.tensor) -> tl.tuple:
     """The range of programs that work on a shared tile."""
-    return tile * pitch // span, tl.cdiv((tile + 1) * pitch, span)
+    return tile * steps // span, tl.cdiv((tile + 1) * steps, span)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tritonkern.matmul.stream_k import Split
-from tritonkern.quant.layout import Layout, layout_of
+from tritonkern.quant.layout import PANEL, SHARES, Layout, layout_of, plane_offsets
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, ceil_pow2
 from tritonkern.runtime.tuning import Tuned, read_tuning, tuning_key
@@ -19,13 +19,17 @@ TOKEN_BUCKETS = tuple(1 << power for power in range(15))
 FEW_ROWS = 64
 # From this many tokens, the vendor's GEMM wins on Hopper for any matrix whose scratch copy has at most so many weights.
 VENDOR_TOKENS, MAX_EXPANDED = 1024, 1 << 28
+STRAND = 128
+# What memory delivers while the kernel before a decode matmul runs. More would delay that kernel's own loads.
+PREFETCHED_BYTES = 7 << 19
 
 
 class Tile(NamedTuple):
     """`rows` of the weight by `tokens`, `depth` of K at a step. `resident` programs fit a compute unit at once.
 
     With `slices`, each warp takes its own slice of a step. `run` rows are read as one piece: a whole panel where
-    weights are decoded in the matrix instruction's layout, and one row where they pass through LDS.
+    weights are decoded in the matrix instruction's layout, and one row where they pass through LDS. On Hopper, the
+    first `ahead` / SHARES of the columns are fetched while the previous kernel runs.
     """
 
     tokens: int
@@ -36,6 +40,7 @@ class Tile(NamedTuple):
     resident: int
     slices: int = 0
     run: int = 16
+    ahead: int = 0
 
     def options(self, card: Card, integers: bool = False) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
@@ -96,34 +101,61 @@ def prefers_vendor_gemm(card: Card, tokens: int, weights: int = MAX_EXPANDED) ->
 
 def _decode_rows(card: Card, product: Product, tokens: int, kind: str) -> int:
     """Few rows fill the card more evenly; more rows share the cost of reading the tokens."""
-    if kind in ("float", "grid") or card.family == "rdna":  # these have no registers or shared memory for more
-        return 16
     slots = product.bucket.tokens * product.top
     token_tiles = max(ceil_div(slots, tokens), min(slots, product.experts))
-    per_unit = token_tiles * product.rows // card.units
-    if card.family != "hopper":
-        return 32 if per_unit >= 64 else 16
+    per_unit = token_tiles * product.rows / card.units
+    if card.family != "hopper":  # of these, only CDNA has the registers and shared memory for more
+        return 32 if per_unit >= 64 and kind not in ("float", "grid") and card.family != "rdna" else 16
+    if kind == "grid":
+        return 32 if tokens > 1 and per_unit >= 32 else 16
+    if per_unit <= (8 if tokens == 1 else 4) and tokens <= 8:
+        return 8
+    if kind == "float" or tokens == 1:
+        return 16
     if product.experts and tokens < 32 and per_unit >= 192:
         return 64
-    # At 16 rows, Triton decodes IQ4_XS through shared memory.
-    enough = 64 if product.experts else 30 if token_tiles > 1 else 496
-    return 32 if kind == "table" or per_unit >= enough else 16
+    return 32 if per_unit >= (64 if product.experts else 30 if token_tiles > 1 else 496) else 16
+
+
+def _strands(card: Card, product: Product, stream_k: bool | None) -> int:
+    """How many sums take the columns in turns of STRAND. It does not depend on the tokens, so neither do the bits."""
+    if stream_k:
+        return 8
+    if card.family != "hopper":
+        return 4
+    if product.experts:  # with four, half of the last step would be empty
+        return 2 if product.columns < 1024 and 0 < product.columns % (4 * STRAND) <= 2 * STRAND else 4
+    return 8 if product.rows <= 3 * PANEL * card.units and product.columns >= 4096 else 4
+
+
+def _halving_pays(card: Card, product: Product) -> bool:
+    """Whether two programs for each panel fill the card so much more evenly as to pay for adding their parts."""
+    panels = ceil_div(product.rows, PANEL)
+    saved = ceil_div(panels, card.units) - ceil_div(2 * panels, card.units) / 2
+    return panels > card.units and saved * product.columns >= 3000
 
 
 def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
-    """Each warp reads its own slice of K, which fills the card from few rows with no second kernel.
-
-    Only the tile's tokens and rows vary with the batch, and neither changes the order of a sum.
-    """
+    """Each strand is a warp's slice of a step, or a part with a program of its own. Both add up in the same order."""
     if product.path != "f16":
         tile = _OTHER_PATHS[product.path]._replace(tokens=16)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
+    hopper, strands, wanted = card.family == "hopper", _strands(card, product, stream_k), product.bucket.per_expert
+    may_share = hopper and not product.experts and stream_k is not False
+    # wgmma shares the tokens among four warps, and gives the bits that mma does for columns in their own order.
+    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and layout.kind not in ("float", "grid"):
+        return Tile(wanted, 64, STRAND, 4, 3, resident=3), Split(parts=strands)
+    parts = 2 if stream_k or (may_share and strands == 8 and _halving_pays(card, product)) else 1
+    slices = strands // parts
     fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
-    tokens = min(max(ceil_pow2(product.bucket.per_expert), fewest), most)
-    tile = Tile(tokens, _decode_rows(card, product, tokens, layout.kind), 512, 4, stages, resident=4, slices=4)
+    tokens = 1 if hopper and product.tokens == 1 else min(max(ceil_pow2(wanted), fewest), most, 128 // slices)
+    rows = _decode_rows(card, product, tokens, layout.kind) * (2 if slices == 2 and tokens == 1 else 1)
+    weight_bytes = ceil_div(product.rows, PANEL) * 4 * plane_offsets(layout, product.columns)[-1]
+    ahead = min(ceil_div(SHARES * PREFETCHED_BYTES, weight_bytes), SHARES) if hopper else 0
+    tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices, ahead=ahead)
     if card.family == "rdna" and layout.kind == "grid":  # a slice's table lookups would spill
         tile = Tile(tokens, 64, 128, 4, 1, resident=4, run=1)
-    return tile, Split(parts=2 if stream_k else 0)
+    return tile, Split(parts=parts if parts > 1 else 0)
 
 
 def _prefill_tile(card: Card, product: Product) -> Tile:
@@ -168,7 +200,9 @@ def key_of(product: Product, ggml_type: int, default: Tile) -> str:
 
 def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tuple[Tile, Split]:
     tile = default._replace(**tuned.tile)
-    if product.experts or product.tokens <= DECODE_TOKENS:
+    if product.tokens <= DECODE_TOKENS:  # a stored tile is batch-invariant, and fits, for this many tokens
+        tile = tile._replace(tokens=min(max(default.tokens, 8), 32))
+    elif product.experts:
         tile = tile._replace(tokens=default.tokens)
     return tile, Split(programs=card.units * tile.resident) if tuned.split == 1 else Split(parts=tuned.split)
 

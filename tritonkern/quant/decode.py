@@ -18,7 +18,16 @@ import triton.language as tl
 from gguf.quants import IQ4_NL
 
 from tritonkern.quant import layout
-from tritonkern.quant.pairs import and_or, fma_pairs, halves, has_ptx, low_half, pick_bytes
+from tritonkern.quant.pairs import (
+    and_or,
+    fma_pairs,
+    halves,
+    has_ptx,
+    low_half,
+    pick_bytes,
+    prefetch_bytes,
+    read_constant,
+)
 from tritonkern.runtime.primitives import fma, power_of_two
 
 PANEL = tl.constexpr(layout.PANEL)
@@ -27,6 +36,8 @@ EXPONENT_WORDS = tl.constexpr(layout.EXPONENT_WORDS)
 BOTH_HALVES = tl.constexpr(0x10001)
 LOW_BYTES = tl.constexpr(0xFF00FF)
 COUNTING = tl.constexpr(layout.COUNTING)
+SHARES = tl.constexpr(layout.SHARES)
+SLICED = tl.constexpr(256)  # a tile this wide is cut into slices of K
 FP16_1024 = tl.constexpr(0x6400)
 # The magnitudes in IQ4's table, four to a word. Its first eight entries are negative, and the others positive.
 IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, struct.unpack("<4i", bytes(map(abs, IQ4_NL.kvalues))))
@@ -43,21 +54,35 @@ def open_rows(
 
 
 @triton.jit
-def counting(at: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
-    """arange(COUNT), as a load."""
-    return tl.load(at[2] + tl.arange(0, COUNT))
+def prefetch(weight: tl.tuple, panel: tl.tensor, share: tl.tensor) -> None:
+    """Hopper only. Bring a panel's exponents, and the first `share` / SHARES of each plane, into the cache."""
+    panels, _, offsets = weight
+    PLANES: tl.constexpr = len(offsets) - 1
+    words = panels + panel.to(tl.int64) * (offsets[PLANES] + EXPONENT_WORDS)
+    for plane in tl.static_range(PLANES):
+        prefetch_bytes(words + offsets[plane], tl.cdiv((offsets[plane + 1] - offsets[plane]) * share, 4 * SHARES) * 16)
+    prefetch_bytes(words + offsets[PLANES], tl.full((), 4 * EXPONENT_WORDS, tl.int32))
 
 
 @triton.jit
-def _fan_out(at: tl.tuple, words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on."""
+def counting(at: tl.tuple, COUNT: tl.constexpr, USER: tl.constexpr = 0) -> tl.tensor:
+    """arange(COUNT), as a load. Triton gives a load one layout, so each USER has its own."""
+    return tl.load(at[2] + USER + tl.arange(0, COUNT)) - USER
+
+
+@triton.jit
+def _fan_out(at: tl.tuple, words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr, OWN: tl.constexpr) -> tl.tensor:
+    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on.
+
+    One lane needs OWN adjacent results.
+    """
     ROWS: tl.constexpr = words.shape[0]
-    if COUNT > 1 and has_ptx():  # there, one lane needs them all
-        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(ROWS, 2 * words.shape[1])
-        words = _fan_out(at, both, WIDTH, COUNT // 2)
+    if COUNT > OWN:
+        shifted = words[:, :, None] >> (counting(at, COUNT // OWN) * (OWN * WIDTH))[None, None, :]
+        words = _fan_out(at, shifted.reshape(ROWS, words.shape[1] * COUNT // OWN), WIDTH, OWN, OWN)
     elif COUNT > 1:
-        shifted = words[:, :, None] >> (counting(at, COUNT) * WIDTH)[None, None, :]
-        words = shifted.reshape(ROWS, words.shape[1] * COUNT)
+        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(ROWS, 2 * words.shape[1])
+        words = _fan_out(at, both, WIDTH, COUNT // 2, OWN)
     return words
 
 
@@ -69,16 +94,23 @@ def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
-    """The words of a plane that hold the tile: [rows, words]. They are read in memory order, and then transposed."""
+def _load(
+    at: tl.tuple,
+    start: tl.tensor,
+    PLANE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+    COPIES: tl.constexpr = 1,
+) -> tl.tensor:
+    """The words of a plane that hold the tile, each COPIES times: [rows, words]. They are read in memory order."""
     panels, row, _, offsets, columns, run = at
     PANELS: tl.constexpr = panels.shape[0]
     RUN: tl.constexpr = run.shape[0]
     WORDS: tl.constexpr = PLANE.chunk_words
-    CHUNKS: tl.constexpr = (WIDTH + PLANE.chunk_weights - 1) // PLANE.chunk_weights
+    CHUNKS: tl.constexpr = (WIDTH + PLANE.chunk_weights - 1) // PLANE.chunk_weights * COPIES
     word = tl.arange(0, CHUNKS * RUN * WORDS)
-    chunk = word // (RUN * WORDS)
-    if RUN < PANEL:
+    chunk = word // (RUN * WORDS * COPIES)
+    if RUN < PANEL or COPIES > 1:
         word = chunk * (PANEL * WORDS) + word % (RUN * WORDS)
     place = (panels + row * WORDS)[:, None] + word[None, :]
     place += offsets[PLANE.index] + (start.to(tl.uint32) // PLANE.chunk_weights).to(tl.int32) * (PANEL * WORDS)
@@ -92,7 +124,10 @@ def _load(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constex
 @triton.jit
 def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
     """The tile's elements of a field, from all of its planes: [rows, elements]."""
-    values = _load(at, start, PLANE, WIDTH, TAIL)
+    BY_LANE: tl.constexpr = has_ptx() and PLANE.by_lane and WIDTH >= SLICED
+    # With fewer words than threads, Triton would have a few threads load them all.
+    COPIES: tl.constexpr = max(min(PLANE.chunk_weights, WIDTH) // 64, 1) if BY_LANE else 1
+    values = _load(at, start, PLANE, WIDTH, TAIL, COPIES)
     if PLANE.width < 32:
         PER_WORD: tl.constexpr = 32 // PLANE.width
         COUNT: tl.constexpr = min((WIDTH + PLANE.span - 1) // PLANE.span, PER_WORD)
@@ -101,7 +136,10 @@ def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.conste
                 moved = values >> (PLANE.width << level)
                 if start & (PLANE.span << level) != 0:
                     values = moved
-        values = _fan_out(at, values, PLANE.width, COUNT) & ((1 << PLANE.width) - 1)
+        if COPIES > 1:
+            values >>= (counting(at, values.shape[1], PLANE.index) % COPIES * COUNT // COPIES * PLANE.width)[None, :]
+        OWN: tl.constexpr = max((CHUNK if BY_LANE else 128) // PLANE.span, 1) if has_ptx() else 1
+        values = _fan_out(at, values, PLANE.width, max(COUNT // COPIES, 1), OWN) & ((1 << PLANE.width) - 1)
     if PLANE.higher is not None:
         HIGHER: tl.constexpr = PLANE.higher
         values |= _field(at, start, HIGHER, WIDTH, TAIL) << PLANE.width
@@ -200,6 +238,18 @@ def _e2m1_values(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _look_up(at: tl.tuple, index: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Entries of SIZE bytes from a grid format's table."""
+    table = at[2] + COUNTING
+    if has_ptx() and WIDTH >= SLICED:
+        address = tl.load(table.to(tl.pointer_type(tl.int64)) + tl.arange(0, 1))
+        entries = read_constant(address + index.to(tl.uint32).to(tl.int64) * SIZE, SIZE)
+    else:
+        entries = tl.load((table + 4).to(tl.pointer_type(tl.int64) if SIZE == 8 else table.dtype) + index)
+    return entries
+
+
+@triton.jit
 def _grid_values(
     at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
 ) -> tl.tensor:
@@ -207,27 +257,33 @@ def _grid_values(
     CODES: tl.constexpr = LAYOUT.codes
     SIGNS: tl.constexpr = LAYOUT.signs
     NUDGE: tl.constexpr = LAYOUT.nudge
-    grid, index = at[2] + COUNTING, _field(at, start, CODES, WIDTH, TAIL)
+    index = _field(at, start, CODES, WIDTH, TAIL)
     ROWS: tl.constexpr = index.shape[0]
     # A flat list of octets gives each thread eight adjacent weights, which it then stores in one piece.
     if CODES.span == 8:
-        both = tl.load(grid.to(tl.pointer_type(tl.int64)) + index.reshape(ROWS * WIDTH // 8))
+        both = _look_up(at, index.reshape(ROWS * WIDTH // 8), 8, WIDTH)
         words = tl.join(both.to(tl.int32), (both >> 32).to(tl.int32))
     else:
         first, second = tl.split(index.reshape(ROWS * WIDTH // 8, 2))
-        words = tl.join(tl.load(grid + first), tl.load(grid + second))
-    pairs = (tl.join(words, words >> 8) & LOW_BYTES).reshape(ROWS, WIDTH // 8, 4)
+        words = tl.join(_look_up(at, first, 4, WIDTH), _look_up(at, second, 4, WIDTH))
+    pairs = tl.join(words, words >> 8).reshape(ROWS, WIDTH // 8, 4)
     if LAYOUT.signs is not None:
         signs = _field(at, start, SIGNS, WIDTH, TAIL)
         if LAYOUT.sign_bits == 7:
             signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7  # a table of the parities of 0 to 15
-        spread = (signs | signs << 15)[:, :, None] << (15 - 2 * tl.arange(0, 4))
-        power = spread & (0x8000 * BOTH_HALVES - (1 << 32)) | FP16_1024 * BOTH_HALVES
-        values = halves(pairs | power) - halves(power)
+        spread = signs | signs << 15
+        if has_ptx():
+            spread = tl.join(tl.join(spread << 15, spread << 11), tl.join(spread << 13, spread << 9)).reshape(
+                pairs.shape
+            )
+        else:
+            spread = spread[:, :, None] << (15 - 2 * tl.arange(0, 4))
+        power = and_or(spread, 0x8000 * BOTH_HALVES - (1 << 32), _power(spread, 0))
+        values = halves(and_or(pairs, LOW_BYTES, power)) - halves(power)
     else:
         nudge = _field(at, start, NUDGE, WIDTH, TAIL)
         SPAN: tl.constexpr = NUDGE.span
-        biased = halves(pairs | FP16_1024 * BOTH_HALVES).reshape(ROWS, WIDTH // SPAN, SPAN)
+        biased = halves(and_or(pairs, LOW_BYTES, _power(pairs, 0))).reshape(ROWS, WIDTH // SPAN, SPAN)
         values = biased - low_half(2 * nudge + 7 + FP16_1024)[:, :, None]
     return values
 

@@ -22,14 +22,18 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2
 PANEL = 16
 CHUNK = 32
 EXPONENT_WORDS = PANEL // 2
-COUNTING = 32  # a format's constants start with the integers below this
+SHARES = 64  # the steps in which a part of a panel can be prefetched
+COUNTING = 64  # a format's constants start with the integers below this
 # A minimum is stored in the bits above its scale, so that one load fetches both.
 PARTNERS = {"scale": "minimum", "subscale": "subminimum"}
 
 
 @dataclass(frozen=True, eq=False)
 class Plane:
-    """`width` bits for every `span` weights. `higher` has the field's next bits; `index` numbers the planes."""
+    """`width` bits for every `span` weights. `higher` has the field's next bits; `index` numbers the planes.
+
+    The planes of a grid format are read `by_lane`: a lane decodes a whole chunk, as a lookup gives several weights.
+    """
 
     index: int
     width: int
@@ -37,6 +41,7 @@ class Plane:
     chunk_words: int
     chunk_weights: int
     higher: "Plane | None"
+    by_lane: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +82,20 @@ def planes_of(first: Plane | None) -> list[Plane]:
     return [first, *planes_of(first.higher)] if first else []
 
 
-def _chain(index: int, width: int, span: int) -> Plane | None:
+def _chain(index: int, width: int, span: int, by_lane: bool) -> Plane | None:
     if width == 0:
         return None
     widest = 1 << (width.bit_length() - 1)
     words = max(widest // span, 1)
-    return Plane(index, widest, span, words, 32 * words * span // widest, _chain(index + 1, width - widest, span))
+    return Plane(
+        index,
+        widest,
+        span,
+        words,
+        32 * words * span // widest,
+        _chain(index + 1, width - widest, span, by_lane),
+        by_lane,
+    )
 
 
 def _derive(form: Format) -> Layout:
@@ -90,7 +103,7 @@ def _derive(form: Format) -> Layout:
     chains: dict[str, Plane | None] = dict.fromkeys(("codes", "scale", "subscale", "signs", "nudge"))
     for name in filter(fields.__contains__, chains):
         width = stored_width(form, name) * (2 if PARTNERS.get(name) in fields else 1)
-        chains[name] = _chain(count, width, fields[name].span)
+        chains[name] = _chain(count, width, fields[name].span, form.kind == "grid")
         count += len(planes_of(chains[name]))
     codes = chains.pop("codes")
     assert codes is not None

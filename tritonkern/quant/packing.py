@@ -166,11 +166,16 @@ def unpack(packed: Tensor, form: Format, rows: int, columns: int) -> Tensor:
 
 @cache
 def constants(ggml_type: int, device: torch.device) -> Tensor:
-    """int32: 0 to COUNTING - 1, and then a grid format's table, as words that hold its bytes 0, 2, 1, 3 of four."""
+    """int32: 0 to COUNTING - 1. A grid format adds four words that start with its table's address, and the table.
+
+    A word of the table holds bytes 0, 2, 1, 3 of four.
+    """
     form, words = format_of(ggml_type), torch.arange(COUNTING, dtype=torch.int32, device="cpu")
     if form.kind == "grid":
         values = 8 * lookup_table(form) + 8 if "nudge" in form.fields else lookup_table(form)
-        words = torch.cat([words, values.to(torch.uint8).view(-1, 2, 2).transpose(1, 2).flatten().view(torch.int32)])
+        table = values.to(torch.uint8).view(-1, 2, 2).transpose(1, 2).flatten().view(torch.int32)
+        words = torch.cat([words, words[:4], table]).to(device)
+        words.view(torch.int64)[COUNTING // 2].fill_(words[COUNTING + 4 :].data_ptr())
     return words.to(device)
 
 

@@ -1,6 +1,6 @@
-"""Operations on two fp16 values in one 32-bit register.
+"""Single instructions that decoding needs, most of them on two fp16 values in one 32-bit register.
 
-LLVM finds the single instruction for each of them on AMD. On NVIDIA it does not, so there they are spelled out.
+LLVM finds those that AMD has. On NVIDIA it does not, so there they are spelled out.
 """
 
 import triton
@@ -45,6 +45,29 @@ def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     else:
         result = fma(a, b, c)
     return result
+
+
+@triton.jit
+def read_constant(address: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """PTX only. A load of SIZE bytes from int64 addresses that, unlike `tl.load`, imposes no layout."""
+    if SIZE == 8:
+        result = tl.inline_asm_elementwise(
+            "ld.global.nc.L1::evict_last.b64 $0, [$1];", "=l,l", (address,), tl.int64, True, 1
+        )
+    else:
+        result = tl.inline_asm_elementwise(
+            "ld.global.nc.L1::evict_last.b32 $0, [$1];", "=r,l", (address,), tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def prefetch_bytes(first: tl.tensor, count: tl.tensor) -> None:
+    """Hopper only. Have the program's first thread ask for `count` bytes, a multiple of 16, in the L2 cache."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=&r,l,r", (first, count), tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -50,7 +50,7 @@ def card_of(tensor: Tensor) -> Card:
 
 
 def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel` over `grid`, which may be empty. The kernel's first statement must be `await_inputs()`."""
+    """Run `kernel` over `grid`, which may be empty. The kernel must call `await_inputs()` before it loads."""
     options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True

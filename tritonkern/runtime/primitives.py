@@ -30,13 +30,25 @@ if INTERPRETED:
     _type_comparisons()
 
 
+@triton.constexpr_function
+def overlaps() -> bool:
+    return not INTERPRETED and cuda_capability_geq(9, 0)
+
+
 @triton.jit
-def await_inputs() -> None:
-    """Every kernel's first statement. On Hopper a kernel starts before the previous one ends, and waits here."""
-    if not INTERPRETED:
-        if cuda_capability_geq(9, 0):
-            gdc_wait()
+def await_inputs(ADMIT: tl.constexpr = True) -> None:
+    """Comes before a kernel's first load. On Hopper a kernel starts before the previous one ends, and waits here."""
+    if overlaps():
+        gdc_wait()
+        if ADMIT:
             gdc_launch_dependents()
+
+
+@triton.jit
+def admit_next() -> None:
+    """Let the next kernel start. Its programs take the first free places, so a long kernel calls this near its end."""
+    if overlaps():
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -17,7 +17,7 @@ _POWERS = [1 << exponent for exponent in range(12)]
 # The fields of a matmul's tile that can be tuned, and the values that a file may give them.
 TILE_FIELDS = {
     "tokens": _POWERS[4:9],
-    "rows": _POWERS[4:9],
+    "rows": _POWERS[3:9],
     "depth": _POWERS[5:],
     "warps": _POWERS[:5],
     "stages": range(1, 6),
