@@ -226,7 +226,7 @@ def _constants(
     power: int,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of `multiply_tiles` and of `sum_partials`."""
-    shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
+    shape: dict[str, Any] = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
     shape |= {"ACTIVATION": activation, "POWER": power}
     loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices}
     loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
