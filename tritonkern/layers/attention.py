@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.layers.arguments import check_cache, token_major
-from tritonkern.layers.tiles import AttentionTile, attention_tile, row_warps
+from tritonkern.layers.tiles import AttentionTile, attention_tile
 from tritonkern.ref import attention as reference
 from tritonkern.runtime.checks import INDICES, check_tensor
 from tritonkern.runtime.errors import UnsupportedError
@@ -189,16 +189,16 @@ def merge_splits_kernel(
     length: int,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """One (token, head) a program: the mean of the splits that hold its keys, weighted by their totals."""
+    """BLOCK columns of one (token, head): the mean of the splits that hold its keys, weighted by their totals."""
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(0) // HEADS
     splits = tl.arange(0, SPLITS)
-    columns = tl.arange(0, PADDED_DIM)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     used = splits * KEYS <= tl.load(starts + token // length) + token % length
     logs = tl.load(log_totals + row * SPLITS + splits, used, NO_SCORE)
     offsets = splits[:, None] * HEAD_DIM + columns[None, :]
@@ -227,7 +227,7 @@ def attend(
     batch, length, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = keys.shape
     card, padded_dim, group = card_of(q), _padded(head_dim, scales), heads // kv_heads
-    sizes = {"HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "KEYS": tile.keys, "SPLITS": tile.splits}
+    sizes = {"HEAD_DIM": head_dim, "KEYS": tile.keys, "SPLITS": tile.splits}
     out = parts = q.new_empty(q.shape)
     log_totals = None
     if tile.splits > 1:
@@ -238,12 +238,13 @@ def attend(
         attention_kernel, card, (batch * ceil_div(length * group, tile.rows) * kv_heads, tile.splits),
         q, keys, values, scales, slots, starts, lengths, parts, log_totals, scale, length, capacity, q.stride(0),
         KV_HEADS=kv_heads, GROUP=group, ROWS=tile.rows, ROUND_BY_HAND=card.backend != "cuda", **sizes,
-        FRUGAL=tile.frugal, num_warps=tile.warps, num_stages=tile.stages,
+        PADDED_DIM=padded_dim, FRUGAL=tile.frugal, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if tile.splits > 1:
+        block = min(padded_dim, 16 * card.wave // tile.splits)  # one warp's sums need no barrier
         launch(
-            merge_splits_kernel, card, (batch * length * heads,), parts, log_totals, starts, out, length,
-            HEADS=heads, **sizes, num_warps=row_warps(card, tile.splits * padded_dim),
+            merge_splits_kernel, card, (batch * length * heads, ceil_div(head_dim, block)),
+            parts, log_totals, starts, out, length, HEADS=heads, BLOCK=block, **sizes, num_warps=1,
         )  # fmt: skip
     return out
 

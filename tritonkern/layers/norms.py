@@ -13,7 +13,7 @@ from tritonkern.matmul.rows import Rows, empty_rows, store_row
 from tritonkern.ref import norms as reference
 from tritonkern.runtime.checks import check_tensor
 from tritonkern.runtime.launch import card_of, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs, fma
+from tritonkern.runtime.primitives import activate, await_inputs, fma, prefetch_floats
 
 
 @triton.jit
@@ -35,8 +35,11 @@ def add_rms_norm_kernel(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
+    if row == 0:
+        prefetch_floats(weight, WIDTH, PADDED)
+        prefetch_floats(residual, WIDTH, PADDED)
+    await_inputs()
     columns = tl.arange(0, PADDED)
     present = columns < WIDTH
     gain = tl.load(weight + columns, present, 0.0)
@@ -105,8 +108,10 @@ def gated_group_norm_kernel(
     PADDED_SIZE: tl.constexpr,
     GATE_FIRST: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
+    if row == 0:
+        prefetch_floats(weight, GROUPS * SIZE, PADDED_GROUPS * PADDED_SIZE)
+    await_inputs()
     within = tl.arange(0, PADDED_SIZE)[None, :]
     # Padding is moved past the end of the row, by a step that keeps runs of columns whole.
     columns = tl.arange(0, PADDED_GROUPS)[:, None] * SIZE + within + tl.where(within < SIZE, 0, GROUPS * SIZE)

@@ -89,7 +89,7 @@ def accumulate(
         elif blocks is None:
             weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
             if SLICES > 0:
-                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
+                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT)
             total = dot(weights, inputs, total)
         else:
             block = blocks + 2 * (step * sources.to(tl.int64) + source)

@@ -12,7 +12,7 @@ from tritonkern.matmul.kernel import Hidden, multiply
 from tritonkern.matmul.routing import MAX_EXPERTS, Routes, route
 from tritonkern.matmul.rows import Operand, Rows, prepare
 from tritonkern.matmul.stream_k import setting
-from tritonkern.matmul.tiles import Product, choose, path_of
+from tritonkern.matmul.tiles import DECODE_TOKENS, Product, choose, path_of
 from tritonkern.quant import dequantize
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import matmul as ref
@@ -150,7 +150,9 @@ def _launch_block(
     hidden = Hidden(activation if gates is None else None, power, gates, reach, hidden_scales)
     values = routed.product(inputs, data[0], types[0], inner, torch.float16, hidden)
     parts = routed.product(Operand(values, hidden.scales, None), data[1], types[1], width, between)
-    out, block = x.new_empty((len(x), width), dtype=dtype), 8 * routed.card.wave
+    # Few tokens wait on latency, so a thread takes one column, and has registers to load many choices at once.
+    block = (2 if len(x) <= DECODE_TOKENS else 8) * routed.card.wave
+    out = x.new_empty((len(x), width), dtype=dtype)
     grid, shape = (len(x), ceil_div(width, block)), {"TOP": ids.shape[1], "BLOCK": block, "num_warps": 2}
     launch(weighted_sum, routed.card, grid, parts, weights.contiguous(), out, width, **shape)
     return out

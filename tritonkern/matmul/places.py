@@ -37,7 +37,9 @@ def locate(
     """A tile's (row tile, expert, first place, end of places). Places are positions in the order of the slots."""
     order, table, experts = routes
     row_tile, token_tile = tile, 0 * tile
-    if token_tiles > 1 if overlaps() else True:  # divisions would delay a short kernel's first load
+    if table is not None and order is None:
+        row_tile, token_tile = tile // token_tiles, tile % token_tiles
+    elif token_tiles > 1 if overlaps() else True:  # divisions would delay a short kernel's first load
         first, within = tile // (row_tiles * GROUP) * GROUP, tile % (row_tiles * GROUP)
         size = tl.minimum(token_tiles - first, GROUP)
         row_tile, token_tile = within // size, first + within % size

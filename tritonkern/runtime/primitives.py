@@ -52,6 +52,14 @@ def admit_next() -> None:
 
 
 @triton.jit
+def prefetch_floats(first: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr) -> None:
+    """Before `await_inputs`: ask for COUNT float32 in the cache, which a matmul's weights will have pushed out."""
+    if overlaps():
+        places = first + tl.minimum(tl.arange(0, (PADDED + 15) // 16) * 16, COUNT - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", (places,), tl.int32, False, 1)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest value of `dtype`. The interpreter's own conversion to bf16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:
@@ -101,7 +109,8 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))
+    root = tl.rsqrt(1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))  # squaring this is far cheaper than a division
+    return root * root
 
 
 @triton.jit
