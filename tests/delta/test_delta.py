@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.recurrent.cases import DELTA, DTYPES, delta_inputs, name_of, take
+from tests.recurrent.cases import DELTA, DTYPES, bounds, delta_inputs, name_of, take
 from tritonkern.delta import delta_scan, delta_step, tiles
 from tritonkern.ref import delta as reference
 from tritonkern.ref.accuracy import relative_error
@@ -120,6 +120,16 @@ def test_plain_queries_of_any_size(device, size):
     inputs = plain(delta_inputs(device, BF16, 70), -0.05 * torch.rand(1, 70, 2))
     inputs["q"] *= size
     DELTA.check(inputs)
+
+
+@pytest.mark.parametrize("real", [None, 150, 40])
+def test_two_laps(device, hopper_tiles, monkeypatch, real):
+    """The padded sequence of 40 tokens ends before the second lap."""
+    monkeypatch.setattr(tiles, "laps", lambda _, tile, *sizes: [(0, 1), (1, 3)] if tile.overlap else [(0, sizes[-1])])
+    inputs = delta_inputs(device, BF16, 150)
+    inputs["initial_state"] = DELTA.states(inputs, 1)
+    out, state = delta_scan(**inputs, cu_seqlens=bounds(device, [real]) if real else None)
+    DELTA.check(take(inputs, tokens=slice(real)), (out[:, :real], state))
 
 
 def test_bad_arguments_are_refused():

@@ -18,7 +18,7 @@ def speed(acceptance, per_draft, batch=1, fixed=None):
             seconds += 1 + per_draft * length
             for _ in range(batch):
                 accepted = next((place for place in range(length) if chance.random() >= acceptance), length)
-                pacer.note_drafts(length, accepted)
+                pacer.note_drafts(length, accepted, batch)
                 tokens += accepted + 1
     return tokens / seconds / batch
 
@@ -29,6 +29,7 @@ def test_it_is_close_to_the_best_fixed_length(acceptance, per_draft):
     assert speed(acceptance, per_draft) > 0.96 * max(speed(acceptance, per_draft, fixed=length) for length in range(8))
 
 
-@pytest.mark.parametrize(("batch", "acceptance"), [(16, 0), (16, 0.6), (32, 0.8), (64, 0.9)])
-def test_a_large_batch_costs_little(batch, acceptance):
-    assert speed(acceptance, 0.9, batch) > 0.96
+@pytest.mark.parametrize("per_draft", [0.2, 0.35, 0.9])
+@pytest.mark.parametrize(("batch", "acceptance"), [(16, 0), (16, 0.6), (32, 0), (32, 0.8), (64, 0.9)])
+def test_a_large_batch_costs_little(batch, acceptance, per_draft):
+    assert speed(acceptance, per_draft, batch) > 0.98

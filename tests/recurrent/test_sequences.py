@@ -139,6 +139,7 @@ def test_the_tiles_of_each_card(device, monkeypatch, op, arch, dtype):
     op.check(packed_inputs(op, device, dtype, [37, 3], **sizes))
     if (arch, dtype) == ("sm_90", BF16):
         op.check(packed_inputs(op, device, dtype, [70], **sizes))
+        op.check(packed_inputs(op, device, dtype, [37, 3, 0, 1], **sizes))
 
 
 @every_op

@@ -29,12 +29,12 @@ KEY_FADE, QUERY_FADE, DECAY, RESIDUE, COUPLING, RATE, TO_END, QUERY_SIZE, ROWS =
 BASE = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["sequences", "length", "cu_seqlens", "g", "g_stride", "beta", "beta_stride"])
+@triton.jit(do_not_specialize=["sequences", "length", "cu_seqlens", "done", "g", "g_stride", "beta", "beta_stride"])
 def delta_prepare_kernel(
     q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor,
     g: tl.tensor, g_stride: tl.tensor, beta: tl.tensor, beta_stride: tl.tensor, A: tl.tensor, dt_bias: tl.tensor,
     gates: tl.tensor, solved_keys: tl.tensor, solved_stride: tl.tensor, scores: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, scale: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, scale: tl.tensor, done: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_READERS: tl.constexpr, TILED: tl.constexpr, OPERAND: tl.constexpr,
     NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, UNDECAYED: tl.constexpr,
@@ -42,9 +42,18 @@ def delta_prepare_kernel(
     """One program takes one chunk of one key head, and then each value head that reads it.
 
     Rows of q and k are scaled to about 1, so that the system for bf16 inputs can be solved in the finer fp16.
+    After `done` chunks it runs beside their walk, which has already awaited the inputs. Only one extra program waits,
+    so that this kernel cannot end before that walk.
     """
-    await_inputs()
     chunk, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
+    if done is None:
+        await_inputs()
+    else:
+        if (done == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+            await_inputs()
+            if done > 0:
+                return
+        chunk += done
     _, _, end, first = find_piece(cu_seqlens, chunk, sequences, length, CHUNK)
     if first >= end:
         return

@@ -11,9 +11,9 @@ from tritonkern.delta.prepare import DECAY, ROWS, delta_prepare_kernel
 from tritonkern.recurrent.blocks import load_scratch, load_tokens, scratch_blocks, store_tokens, token_blocks
 from tritonkern.recurrent.chunks import chained, product
 from tritonkern.recurrent.sequences import (
+    count_packed,
     count_pieces,
     first_piece,
-    holds_several,
     new_results,
     packed,
     sequence_bounds,
@@ -25,18 +25,19 @@ from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs
 
 
-@triton.jit(do_not_specialize=["length", "cu_seqlens"])
+@triton.jit(do_not_specialize=["length", "cu_seqlens", "done", "stop"])
 def delta_scan_kernel(
     q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
     o: tl.tensor, o_stride: tl.tensor, solved_keys: tl.tensor, solved_stride: tl.tensor,
     gates: tl.tensor, gate_blocks: tl.tensor, scores: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
+    initial: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, done: tl.tensor, stop: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr,
     TILED: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, OPERAND: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program walks one sequence, with BLOCK values of one head's state.
 
+    Unless `done` is None, it walks only the chunks from `done` up to `stop`, and takes up the state from `final`.
     Tokens are the columns of every product, so that the state is a left operand and stays in registers.
     """
     await_inputs()
@@ -48,6 +49,11 @@ def delta_scan_kernel(
     first_chunk = first_piece(cu_seqlens, sequence, start, length, CHUNK)
 
     state = load_state(initial, sequence * HEADS + head, p, VALUE_DIM, KEY_DIM, SLICE, False)
+    if done is not None:
+        if done > 0:
+            state = load_state(final, sequence * HEADS + head, p, VALUE_DIM, KEY_DIM, SLICE, False)
+        end = start + tl.minimum(end - start, stop * CHUNK)
+        start, first_chunk = start + done * CHUNK, first_chunk + done
     for index in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
         first, place = start + index * CHUNK, (first_chunk + index) * HEADS + head
         chunk_fade = tl.exp2(tl.load(gates + place.to(tl.int64) * (ROWS * CHUNK) + (DECAY + 1) * CHUNK - 1))
@@ -89,7 +95,7 @@ def launch_scan(
     key_heads, key_dim = k.shape[2:]
     o, final = new_results(v, cu_seqlens, heads, key_dim, value_dim)
     card, is_bf16 = card_of(v), v.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim, normalize and beta_sigmoid, holds_several(cu_seqlens))
+    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim, normalize and beta_sigmoid, count_packed(cu_seqlens))
     walk, programs = tile.walk, len(final) * heads * ceil_div(value_dim, tile.walk.block)
 
     chunks = count_pieces(v, cu_seqlens, walk.chunk)
@@ -103,23 +109,29 @@ def launch_scan(
         "HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "CHUNK": walk.chunk, "TILED": head_order == "tiled",
         **matrix_options(card),
     }  # fmt: skip
-    launch(
-        delta_prepare_kernel, card, (chunks * key_heads,),
+    inputs = (
         *token_rows(q), *token_rows(k), *token_rows(g), *token_rows(beta), packed(A), packed(dt_bias),
         gates, *token_blocks(solved, walk.chunk, tile.prepare_slice, walk.descriptors), scores,
         cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale,
-        **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
-        SIGMOID=beta_sigmoid, UNDECAYED=tile.undecayed, OPERAND=tl.float16 if is_bf16 else tl.float32,
-        num_warps=tile.prepare_warps, num_stages=1, **({"maxnreg": tile.most_registers} if tile.most_registers else {}),
     )  # fmt: skip
     keys = [part for each in (q, k) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
     values = [part for each in (v, o) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
-    launch(
-        delta_scan_kernel, card, (programs,),
+    prepared = (
         *keys, *values, *token_blocks(solved, walk.chunk, walk.key_slice, walk.descriptors),
-        gates, scratch_blocks(gates, 2, walk.descriptors), scores,
-        packed(initial_state), final, cu_seqlens, length,
-        **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block,
-        OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
+        gates, scratch_blocks(gates, 2, walk.descriptors), scores, packed(initial_state), final, cu_seqlens, length,
     )  # fmt: skip
+    limit = {"maxnreg": tile.most_registers} if tile.most_registers else {}
+    for done, stop in tiles.laps(card, tile, len(final), programs, chunks):
+        launch(
+            delta_prepare_kernel, card, ((stop - done) * key_heads + (done > 0),),
+            *inputs, done if tile.overlap else None,
+            **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
+            SIGMOID=beta_sigmoid, UNDECAYED=tile.undecayed, OPERAND=tl.float16 if is_bf16 else tl.float32,
+            num_warps=tile.prepare_warps, num_stages=1, **limit,
+        )  # fmt: skip
+        launch(
+            delta_scan_kernel, card, (programs,), *prepared, *((done, stop) if tile.overlap else (None, None)),
+            **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block,
+            OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
+        )  # fmt: skip
     return o, final

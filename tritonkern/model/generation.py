@@ -85,13 +85,8 @@ class Loop:
         on_token: Callable[[int, int], object],
         read: Callable[[Runner, Tensor, int], Tensor] = read_afresh,
     ) -> None:
-        self.rounds, self.runner, self.options, self.on_token, self.read = (
-            rounds,
-            rounds.runner,
-            options,
-            on_token,
-            read,
-        )
+        self.rounds, self.runner, self.options = rounds, rounds.runner, options
+        self.on_token, self.read = on_token, read
         self.stop_tokens = frozenset(options.stop_tokens or ())
         self.active: dict[int, _Reply] = {}
         # Each report with its replies, by their row in it. The report of a reply's first token has a batch of 0.
@@ -157,7 +152,7 @@ class Loop:
             for row, reply in replies.items():
                 if report.batch and outcomes[row].tokens:
                     self.runner.lengths[row] += len(outcomes[row].tokens)
-                    self.rounds.pacer.note_drafts(report.drafts, outcomes[row].accepted)
+                    self.rounds.pacer.note_drafts(report.drafts, outcomes[row].accepted, len(replies))
                 self._extend(reply, outcomes[row])
             ended = [slot for slot, reply in self.active.items() if reply.stopped or len(reply.tokens) == reply.count]
             for slot in ended:

@@ -46,8 +46,8 @@ class Pacer:
         for least in (self._least_now, self._least_ever):
             least[batch, length] = min(seconds, least.get((batch, length), seconds))
 
-    def note_drafts(self, length: int, accepted: int) -> None:
-        """Drafts after the first that was rejected tell nothing."""
+    def note_drafts(self, length: int, accepted: int, replies: int) -> None:
+        """What a round gave one of its `replies`. Drafts after the first that was rejected tell nothing."""
         tried = min(accepted + 1, length)
-        fade = MEMORY ** max(tried, 1)
+        fade = MEMORY ** (tried or 1 / replies)
         self._accepted, self._tried = self._accepted * fade + accepted, self._tried * fade + tried

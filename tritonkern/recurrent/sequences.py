@@ -23,9 +23,8 @@ def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
-def holds_several(cu_seqlens: Tensor | None) -> bool:
-    """Whether a pack gets the tile for packs. One padded sequence does not, so a model needs no further kernel."""
-    return cu_seqlens is not None and cu_seqlens.shape[0] > 2
+def count_packed(cu_seqlens: Tensor | None) -> int:
+    return 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
 def check_sequences(

@@ -22,10 +22,10 @@ from tritonkern.recurrent.blocks import (
 )
 from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay, spare_buffer
 from tritonkern.recurrent.sequences import (
+    count_packed,
     count_pieces,
     find_piece,
     first_piece,
-    holds_several,
     new_results,
     packed,
     token_rows,
@@ -202,7 +202,7 @@ def launch_scan(
     groups, state_dim = B.shape[2:]
     y, final = new_results(x, cu_seqlens, heads, head_dim, state_dim)
     card, is_bf16 = card_of(x), x.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim, holds_several(cu_seqlens))
+    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim, count_packed(cu_seqlens))
     walk, programs = tile.walk, heads * ceil_div(head_dim, tile.walk.block)
     segment_length = tiles.segment_length(card, tile, batch * programs, len(final) * programs, length)
     is_cut = segment_length < length

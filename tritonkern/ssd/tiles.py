@@ -8,14 +8,16 @@ from tritonkern.runtime.launch import ceil_div
 
 # The pass that sums segments starts programs for every sequence. A pack that fills the card this often is not cut.
 MOST_WAVES = 8
+# Below this many tokens, a cut saves less than its launch costs.
+SHORTEST_SEGMENT = 256
 
 
 class ScanTile(NamedTuple):
     """`share_scores` computes B C^T once for each group, and not in each head's walk.
 
-    Sequences are cut until each compute unit has `residents` programs, but not below `shortest_segment` tokens, where
-    a cut saves less than its launch costs. `sum_stages` is the walk's `stages` in the pass that sums the segments.
-    `early` updates the state before the outputs are made, which takes more registers and less shared memory.
+    Sequences are cut until each compute unit has `residents` programs. `sum_stages` is the walk's `stages` in the pass
+    that sums the segments. `early` updates the state before the outputs are made, which takes more registers and less
+    shared memory.
     """
 
     walk: Walk
@@ -23,18 +25,18 @@ class ScanTile(NamedTuple):
     residents: int
     sum_stages: int
     early: bool = False
-    shortest_segment: int = 256
 
 
-def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int, is_pack: bool) -> ScanTile:
+def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int, packed: int) -> ScanTile:
+    """`packed` counts the sequences of a pack. One padded sequence has the usual tile, so a model needs no other."""
     if card.family == "hopper" and is_bf16 and state_dim <= 128:
         # Programs start while the previous kernel runs, wherever they fit, so two may share a compute unit while others
         # idle. So either four stages leave no room for a second program, or the cuts are fine enough to fill the card.
         walk = fitted(Walk(64, 64, 128, 4, 4, descriptors=True), state_dim, head_dim)
-        if heads > 96 and not is_pack:
+        if heads > 96 and packed < 2:
             return ScanTile(walk, share_scores=False, residents=1, sum_stages=4)
         walk = walk._replace(stages=3)
-        return ScanTile(walk, share_scores=False, residents=2, sum_stages=4, early=True, shortest_segment=128)
+        return ScanTile(walk, share_scores=False, residents=2, sum_stages=4, early=True)
     walk = portable_walk(card, is_bf16, state_dim, head_dim)
     return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 
@@ -42,6 +44,6 @@ def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: i
 def segment_length(card: Card, tile: ScanTile, fewest: int, programs: int, length: int) -> int:
     """A whole number of chunks. If nothing is cut there are `programs`, of which `fewest` may hold all the tokens."""
     room = card.units * tile.residents
-    most = 1 if programs > MOST_WAVES * room else length // tile.shortest_segment
+    most = 1 if programs > MOST_WAVES * room else length // SHORTEST_SEGMENT
     segments = max(min(room // max(fewest, 1), most), 1)
     return max(ceil_div(length, segments * tile.walk.chunk), 1) * tile.walk.chunk
