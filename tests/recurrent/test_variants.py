@@ -39,7 +39,7 @@ def test_a_padded_sequence_keeps_the_tile_of_a_prompt(op):
             op.scan(**op.inputs("meta", torch.bfloat16, 700, heads=128), cu_seqlens=bounds)
         return launches[-1].options
 
-    assert walk(None) == walk(1) != walk(2) == walk(200)
+    assert walk(None) == walk(1) != walk(4) == walk(200)
 
 
 def test_no_length_or_batch_needs_its_own_kernel(monkeypatch, pytestconfig):

@@ -88,10 +88,10 @@ def test_a_pack_is_cut_only_if_it_has_few_sequences():
     assert few < 8192 <= many
 
 
-@pytest.mark.parametrize(("heads", "length"), [(24, 2048), (48, 700), (64, 512), (80, 256), (96, 16384)])
+@pytest.mark.parametrize(("heads", "length"), [(24, 2048), (48, 700), (64, 512), (80, 512), (96, 16384)])
 def test_walks_that_can_share_a_compute_unit_are_cut_to_fill_the_card(heads, length):
     card = CARDS["sm_90"]
-    tile = tiles.scan_tile(card, True, heads, 64, 128, False)
+    tile = tiles.scan_tile(card, True, heads, 64, 128, 0)
     programs = heads * math.ceil(length / tiles.segment_length(card, tile, heads, heads, length))
     assert card.units < programs <= 2 * card.units
 

@@ -9,7 +9,7 @@ from tritonkern.runtime.launch import ceil_div
 # The pass that sums segments starts programs for every sequence. A pack that fills the card this often is not cut.
 MOST_WAVES = 8
 # Below this many tokens, a cut saves less than its launch costs.
-SHORTEST_SEGMENT = 256
+SHORTEST_TO_CUT = 512
 
 
 class ScanTile(NamedTuple):
@@ -25,6 +25,7 @@ class ScanTile(NamedTuple):
     residents: int
     sum_stages: int
     early: bool = False
+    shortest_segment: int = 256
 
 
 def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: int, packed: int) -> ScanTile:
@@ -36,7 +37,7 @@ def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: i
         if heads > 96 and packed < 2:
             return ScanTile(walk, share_scores=False, residents=1, sum_stages=4)
         walk = walk._replace(stages=3)
-        return ScanTile(walk, share_scores=False, residents=2, sum_stages=4, early=True)
+        return ScanTile(walk, share_scores=False, residents=2, sum_stages=4, early=True, shortest_segment=128)
     walk = portable_walk(card, is_bf16, state_dim, head_dim)
     return ScanTile(walk, share_scores=True, residents=4 if card.family == "rdna" else 2, sum_stages=walk.stages)
 
@@ -44,6 +45,6 @@ def scan_tile(card: Card, is_bf16: bool, heads: int, head_dim: int, state_dim: i
 def segment_length(card: Card, tile: ScanTile, fewest: int, programs: int, length: int) -> int:
     """A whole number of chunks. If nothing is cut there are `programs`, of which `fewest` may hold all the tokens."""
     room = card.units * tile.residents
-    most = 1 if programs > MOST_WAVES * room else length // SHORTEST_SEGMENT
+    most = 1 if programs > MOST_WAVES * room or length < SHORTEST_TO_CUT else length // tile.shortest_segment
     segments = max(min(room // max(fewest, 1), most), 1)
     return max(ceil_div(length, segments * tile.walk.chunk), 1) * tile.walk.chunk
