@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tritonkern as tk
 from tests.matmul.cases import DTYPES, NAMES, QUANTIZED, assert_within, check_dense, weight
 from tritonkern.matmul.kernel import multiply
-from tritonkern.matmul.rows import MAX_WIDTH, Operand
+from tritonkern.matmul.rows import MAX_WIDTH, Operand, Rows, prepare
 from tritonkern.matmul.stream_k import Split
 from tritonkern.matmul.tiles import Tile
 from tritonkern.ref import matmul as ref
@@ -91,6 +91,15 @@ def test_rows_of_any_magnitude_and_with_outliers(dtype, tokens, device):
     x[1::2] *= torch.logspace(-30, 29, tokens // 2, device=device)[:, None]
     x[7:8] = 0
     check_dense("Q4_K", 64, x.to(dtype))
+
+
+def test_the_largest_float_does_not_overflow_its_scaled_row(device):
+    x = torch.full((2, 256), torch.finfo(torch.float32).max, device=device)
+    x[1] = 2 - 2**-23
+    operand = prepare(Rows(x, None), card_of(x), "f16")
+    torch.testing.assert_close(
+        operand.values.double() * operand.scales.double()[:, None], x.double(), rtol=1e-3, atol=0
+    )
 
 
 def test_rows_of_any_magnitude_on_the_integer_path(device):

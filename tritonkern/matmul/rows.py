@@ -52,31 +52,41 @@ def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
 
 
 @triton.jit
-def _normalise(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """x over a power of two that brings its norm to between 2^14 and 2^15, and that power."""
+def _normalise(x: tl.tensor, BOUNDED: tl.constexpr = True) -> tuple[tl.tensor, tl.tensor]:
+    """x over a power of two that brings its norm, or if not BOUNDED its largest value, near 2^15; and that power."""
     largest = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x))), -110), 126)
     x *= power_of_two(-largest)  # so that squares neither overflow nor vanish
-    norm = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
+    norm = tl.full((), 2, tl.int32)  # the largest value is now below 2^2
+    if BOUNDED:
+        norm = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
     return x * power_of_two(-norm + NORM_EXPONENT), power_of_two(largest + norm - NORM_EXPONENT)
 
 
 @triton.jit
 def store_row(
-    values: tl.tensor, scales: tl.tensor, row: tl.tensor, width: int, columns: tl.tensor, x: tl.tensor
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    width: int,
+    columns: tl.tensor,
+    x: tl.tensor,
+    BOUNDED: tl.constexpr = True,
 ) -> None:
     """Write the float32 `x`, which holds all `columns` of one row. Columns from `width` on are ignored."""
     if scales is not None:
-        x, scale = _normalise(tl.where(columns < width, x, 0.0))
+        x, scale = _normalise(tl.where(columns < width, x, 0.0), BOUNDED)
         tl.store(scales + row, scale)
     tl.store(values + row.to(tl.int64) * width + columns, narrow(x, values.dtype.element_ty), columns < width)
 
 
 @triton.jit
-def scale_rows(x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+def scale_rows(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, BLOCK: tl.constexpr, BOUNDED: tl.constexpr
+) -> None:
     await_inputs()
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     inputs = tl.load(x + row.to(tl.int64) * width + columns, columns < width, other=0.0)
-    store_row(values, scales, row, width, columns, inputs.to(tl.float32))
+    store_row(values, scales, row, width, columns, inputs.to(tl.float32), BOUNDED)
 
 
 @triton.jit
@@ -120,7 +130,7 @@ def _aligned(values: Tensor) -> Tensor:
 
 
 def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
-    """Convert x if the main loop cannot read it as it is. With `bounded`, the result always has scales."""
+    """Convert x if the main loop cannot read it as it is. With `bounded`, the result is scaled as `Rows` are."""
     if path == "f32":
         return Operand(_aligned(x.floats().float()), None, None)
     if path == "f16" and x.values.dtype == torch.float16:
@@ -128,12 +138,13 @@ def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
         if x.scales is not None or not (bounded or card.family == "cdna"):
             return Operand(_aligned(x.values), x.scales, None)
     values = _aligned(x.floats())
-    (tokens, width), block = values.shape, max(ceil_pow2(values.shape[1]), 32)
-    out = values.new_empty((tokens, width), dtype=torch.float16 if path == "f16" else torch.int8)
+    tokens, width = values.shape
+    block = max(ceil_pow2(width), 32)
+    out = values.new_empty(tokens, width, dtype=torch.float16 if path == "f16" else torch.int8)
     scales = values.new_empty(tokens, dtype=torch.float32)
     shape = {"BLOCK": block, "num_warps": min(max(block // (16 * card.wave), 1), 16)}
     if path == "f16":
-        launch(scale_rows, card, (tokens,), values, out, scales, width, **shape)
+        launch(scale_rows, card, (tokens,), values, out, scales, width, BOUNDED=bounded, **shape)
         return Operand(out, scales, None)
     blocks = values.new_empty((width // 32, tokens, 2), dtype=torch.float32)
     launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, **shape)
