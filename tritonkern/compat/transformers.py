@@ -125,7 +125,7 @@ def _routed(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[...
     def route(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if args and isinstance(args[0], nn.Module):
-            tensors += args[0].parameters()
+            tensors = [*tensors, *args[0].parameters()]
         if transformers_gguf.needs_gradient(*tensors) or tensors[0].device.type not in ("cuda", "cpu"):
             return stock(*args, **kwargs)
         try:
