@@ -179,6 +179,19 @@ def test_model_sized_products_are_right_and_repeatable(tokens, stream_k, device)
 
 
 @large
+@pytest.mark.parametrize("tile", [Tile(128, 128, 64, 8, 4, 1), Tile(128, 128, 64, 8, 4, 2), Tile(64, 64, 128, 4, 3, 3)])
+def test_programs_that_compete_for_the_matrix_units_keep_their_weights(tile, device):
+    """With the second tile and no guard, an H100 and Triton 3.6 get 19 calls in 20 wrong."""
+    if card_of(x := torch.randn(127, 5120, device=device).half()).family != "hopper":
+        pytest.skip("only wgmma reads its registers late")
+    (w, stored), outs = weight("Q4_K", (17408, 5120), device), x.new_empty(50, 127, 17408)
+    for out in outs:
+        multiply(card_of(x), Operand(x, None, None), w.data, w.ggml_type, out, tile, Split())
+    assert_within(outs[0], ref.matmul(x.double(), stored), torch.float16)
+    assert torch.equal(outs, outs[:1].expand_as(outs))
+
+
+@large
 def test_offsets_past_2_to_the_31(device):
     x = torch.randn((1 << 23) + 70, 256, device=device, dtype=torch.float16)
     w, stored = weight("Q4_K", (256, 256), device)

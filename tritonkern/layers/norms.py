@@ -38,7 +38,7 @@ def add_rms_norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     if row == 0:
         prefetch_floats(weight, WIDTH, PADDED)
-        prefetch_floats(residual, WIDTH, PADDED)
+    prefetch_floats(residual + row * WIDTH, WIDTH, PADDED)
     await_inputs()
     columns = tl.arange(0, PADDED)
     present = columns < WIDTH

@@ -117,6 +117,7 @@ def multiply_tiles(
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
     RUN: tl.constexpr,
+    ALONE: tl.constexpr,
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes.
 
@@ -151,7 +152,9 @@ def multiply_tiles(
             panel, run = row_tile * ROWS // PANEL, run + row_tile * ROWS % PANEL
         inside = tl.minimum(run // PANEL, panels - 1 - panel)
         at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, run % PANEL, columns, RUN)
-        filled = tl.full((1,), True, tl.int1) if TOKENS == 1 else begin + token < end
+        filled = begin + token < end
+        # For so few tokens, a mask costs more than reading the last one again.
+        read = tl.full((TOKENS,), True, tl.int1) if TOKENS == 1 or (ONE_TILE and TOKENS == 8) else filled
         source = sources_of(routes, slots_at(order, begin + token, end), share)
         if ONE_TILE:
             if HURRIED:
@@ -163,8 +166,8 @@ def multiply_tiles(
             end_step = tl.where(expert < 0, first_step + 1, end_step)
         scale = _scales(result, source) if HURRIED else None
         total = accumulate(
-            at, x, blocks, source, filled, slots // share, first_step, end_step, parts,
-            LAYOUT, DEPTH, TAIL, STAGES, SLICES,
+            at, x, blocks, source, read, slots // share, first_step, end_step, parts,
+            LAYOUT, DEPTH, TAIL, STAGES, SLICES, ALONE,
         )  # fmt: skip
         admit_next()
         if partials is not None and (turn >= rounds if STREAMED else True):
@@ -228,7 +231,7 @@ def _constants(
     """Those of `multiply_tiles` and of `sum_partials`."""
     shape: dict[str, Any] = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
     shape |= {"ACTIVATION": activation, "POWER": power}
-    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices}
+    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "ALONE": tile.resident == 1}
     loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
     return shape | loop | tile.options(card, integers), shape | {"BLOCK": min(SUM_TOKENS, tile.tokens)}
 

@@ -6,9 +6,9 @@ Weights are the left operand, so they go from their packed words to the matrix i
 import triton
 import triton.language as tl
 
-from tritonkern.matmul.slices import add_slices, sliced_operands
+from tritonkern.matmul.slices import add_slices, pin_order, sliced_operands
 from tritonkern.quant.decode import byte_codes, counting, exact_weights, half_weights, normalising_factors, scales
-from tritonkern.runtime.primitives import dot, fma
+from tritonkern.runtime.primitives import dot, fma, has_wgmma
 
 BIAS = tl.constexpr(1.5 * 2**23)
 
@@ -52,6 +52,25 @@ def _integer_step(
 
 
 @triton.jit
+def _guarded_wgmma(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor, ALONE: tl.constexpr) -> tl.tensor:
+    """`dot`, without letting the next step overwrite weights that wgmma has yet to read, as Triton 3.6 does.
+
+    See https://github.com/triton-lang/triton/issues/9433. A program can wait for its products while others keep the
+    matrix units busy. One that is ALONE on its compute unit waits in the next step instead, and then copies its weights
+    into place. The copy is a prmt because ptxas would remove a mov.
+    """
+    WAIT: tl.constexpr = "wgmma.wait_group.sync.aligned 0; "
+    if ALONE:
+        weights = tl.inline_asm_elementwise(
+            WAIT + "prmt.b32 $0, $1, 0, 0x3210;", "=r,r", (weights,), tl.float16, True, 2
+        )
+    total = dot(weights, inputs, total)
+    if not ALONE:
+        tl.inline_asm_elementwise(WAIT + "mov.b32 $0, 0;", "=r", (), tl.int32, False, 1)
+    return total
+
+
+@triton.jit
 def accumulate(
     at: tl.tuple,
     x: tl.tensor,
@@ -67,6 +86,7 @@ def accumulate(
     TAIL: tl.constexpr,
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
+    ALONE: tl.constexpr,
 ) -> tl.tensor:
     """float32 [weight rows at `at`, rows `source` of x], over every `stride`-th step of DEPTH columns.
 
@@ -77,7 +97,7 @@ def accumulate(
     column = tl.arange(0, DEPTH)[:, None]
     total = tl.zeros((ROWS, source.shape[0]), tl.float32)
     if SLICES > 0:
-        total = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32)
+        total, factor = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32), pin_order(factor)
     rows = x + source.to(tl.int64) * columns + column
     tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
     for step in tl.range(first_step, end_step, stride, num_stages=STAGES):
@@ -89,8 +109,11 @@ def accumulate(
         elif blocks is None:
             weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
             if SLICES > 0:
-                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT)
-            total = dot(weights, inputs, total)
+                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
+            if has_wgmma() and SLICES == 0:
+                total = _guarded_wgmma(weights, inputs, total, ALONE)
+            else:
+                total = dot(weights, inputs, total)
         else:
             block = blocks + 2 * (step * sources.to(tl.int64) + source)
             total = _integer_step(total, at, start, factor, inputs, block, LAYOUT)

@@ -65,5 +65,5 @@ def slots_at(order: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sources_of(routes: tl.tuple, slot: tl.tensor, share: tl.tensor) -> tl.tensor:
-    """The row of x that each slot reads."""
-    return slot if routes[1] is None else slot // share
+    """The row of x that each slot reads. A dense share is 1, but AMD's loops come out shorter with the division."""
+    return slot if routes[1] is None and overlaps() else slot // share

@@ -11,6 +11,17 @@ from tritonkern.quant.pairs import has_ptx
 
 
 @triton.jit
+def pin_order(factor: tl.tensor) -> tl.tensor:
+    """The same positive factors. Weights that are scaled by them fix the order in which mma takes the columns.
+
+    Triton gives a lane turns of four columns if it finds such a join behind an operand, and else of two.
+    """
+    if has_ptx():
+        factor, _ = tl.split(tl.abs(tl.join(factor, factor)))
+    return factor
+
+
+@triton.jit
 def _in_lane_order(values: tl.tensor, SLICES: tl.constexpr, BY_LANE: tl.constexpr) -> tl.tensor:
     """[n, depth] -> [slice, n, place]."""
     COUNT: tl.constexpr = values.shape[0]
@@ -26,13 +37,11 @@ def _in_lane_order(values: tl.tensor, SLICES: tl.constexpr, BY_LANE: tl.constexp
 
 @triton.jit
 def sliced_operands(
-    weights: tl.tensor, inputs: tl.tensor, SLICES: tl.constexpr, LAYOUT: tl.constexpr
+    weights: tl.tensor, inputs: tl.tensor, SLICES: tl.constexpr, BY_LANE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """weights [rows, depth] and inputs [depth, tokens], as the operands of the batched product."""
-    BY_LANE: tl.constexpr = LAYOUT.codes.by_lane
-    if has_ptx() and inputs.shape[1] == 1 and not BY_LANE and LAYOUT.kind != "float":
-        # The same values, in the adjacent registers that mma needs. More tokens would lose their swizzle by this, and
-        # F32 weights would be summed in another order, since Triton picks that by whether an operand was joined.
+    if has_ptx() and inputs.shape[1] == 1 and not BY_LANE:
+        # The same values, in the adjacent registers that mma needs. More tokens would lose their swizzle by this.
         first, second = tl.split(inputs.reshape(inputs.shape[0] // 16, 2, 8).permute(0, 2, 1))
         inputs = tl.join(first, second).permute(0, 2, 1).reshape(inputs.shape)
     return _in_lane_order(weights, SLICES, BY_LANE), _in_lane_order(inputs.T, SLICES, BY_LANE).permute(0, 2, 1)

@@ -142,13 +142,15 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
     hopper, strands, wanted = card.family == "hopper", _strands(card, product, stream_k), product.bucket.per_expert
     may_share = hopper and not product.experts and stream_k is not False
+    is_plain = layout.kind not in ("float", "grid")  # those have other orders of columns, and need more shared memory
     # wgmma shares the tokens among four warps, and gives the bits that mma does for columns in their own order.
-    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and layout.kind not in ("float", "grid"):
+    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and is_plain:
         return Tile(wanted, 64, STRAND, 4, 3, resident=3), Split(parts=strands)
     parts = 2 if stream_k or (may_share and strands == 8 and _halving_pays(card, product)) else 1
     slices = strands // parts
     fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
     tokens = 1 if hopper and product.tokens == 1 else min(max(ceil_pow2(wanted), fewest), most, 128 // slices)
+    stages += hopper and is_plain and tokens == 8 and product.columns >= 4096 and not product.experts
     rows = _decode_rows(card, product, tokens, layout.kind) * (2 if slices == 2 and tokens == 1 else 1)
     weight_bytes = ceil_div(product.rows, PANEL) * 4 * plane_offsets(layout, product.columns)[-1]
     ahead = min(ceil_div(SHARES * PREFETCHED_BYTES, weight_bytes), SHARES) if hopper else 0
@@ -165,7 +167,7 @@ def _prefill_tile(card: Card, product: Product) -> Tile:
     if card.family == "hopper" and not product.experts:
         if product.bucket.tokens * product.rows * product.columns <= 1 << 30:
             return Tile(64, 64, 64, 4, 5, 3)
-        if product.tokens <= 128:
+        if product.tokens <= 128 and product.rows < 1 << 14:
             return Tile(128, 128, 64, 8, 4, 1)
     # Experts get more or fewer slots than their mean, by about its square root.
     usual = product.per_expert + (1.5 * product.per_expert**0.5 if product.experts else 0)

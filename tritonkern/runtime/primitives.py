@@ -35,6 +35,11 @@ def overlaps() -> bool:
     return not INTERPRETED and cuda_capability_geq(9, 0)
 
 
+@triton.constexpr_function
+def has_wgmma() -> bool:
+    return overlaps() and not cuda_capability_geq(10, 0)
+
+
 @triton.jit
 def await_inputs(ADMIT: tl.constexpr = True) -> None:
     """Comes before a kernel's first load. On Hopper a kernel starts before the previous one ends, and waits here."""

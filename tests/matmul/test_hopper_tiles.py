@@ -1,0 +1,44 @@
+"""What batch invariance needs of Triton on an H100, checked in the compiled code."""
+
+import os
+import re
+import subprocess
+import sys
+
+import torch
+
+import tritonkern as tk
+from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.compiling import compile_launch, distinct
+from tritonkern.runtime.launch import recording
+from tritonkern.timing.weights import random_blocks
+
+
+def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order():
+    """Nothing compiles under the interpreter, so this runs the file's last lines in a new process."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def sliced_launches(card):
+    def meta(*shape, dtype=torch.float16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    with recording(card) as launches:
+        for kind in "Q4_K", "Q8_0", "F32":
+            dense, routed = (
+                tk.QuantWeight.from_blocks(random_blocks(kind, shape, "meta"), kind)
+                for shape in ((1024, 4096), (64, 4096, 768))
+            )
+            for tokens in 1, 8, 64:
+                tk.matmul(meta(tokens, 4096), dense)
+                tk.moe_matmul(meta(tokens, 768), routed, meta(tokens, 8, dtype=torch.int32))
+    return [launch for launch in distinct(launches, card) if launch.options.get("SLICES")]
+
+
+if __name__ == "__main__":
+    hopper = CARDS["sm_90"]
+    kernels = [compile_launch(launch, hopper) for launch in sliced_launches(hopper)]
+    assert {width for kernel in kernels for width in re.findall(r"kWidth = (\d)", kernel.asm["ttgir"])} == {"4"}
+    assert max(kernel.metadata.shared for kernel in kernels) <= hopper.shared_bytes
