@@ -14,9 +14,10 @@ from tritonkern.runtime.launch import recording
 from tritonkern.timing.weights import random_blocks
 
 
-def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order():
+def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order(tmp_path):
     """Nothing compiles under the interpreter, so this runs the file's last lines in a new process."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment |= {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_CACHE_DIR": str(tmp_path)}  # the test reads the IR
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
