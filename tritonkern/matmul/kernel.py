@@ -14,9 +14,9 @@ from tritonkern.matmul.routing import Routes
 from tritonkern.matmul.rows import MAX_NORM, Operand
 from tritonkern.matmul.stream_k import Split, contributors, divide, shared_tiles
 from tritonkern.matmul.tiles import Tile
-from tritonkern.quant.decode import PANEL, open_rows, prefetch
 from tritonkern.quant.layout import layout_of
 from tritonkern.quant.packing import kernel_operand
+from tritonkern.quant.reading import PANEL, open_rows, prefetch
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, launch
 from tritonkern.runtime.primitives import activate, admit_next, await_inputs, narrow, overlaps

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from tritonkern.matmul.slices import add_slices, pin_order, sliced_operands
-from tritonkern.quant.decode import byte_codes, counting, exact_weights, half_weights, normalising_factors, scales
+from tritonkern.quant.decode import byte_codes, exact_weights, half_weights, scales
+from tritonkern.quant.reading import counting, normalising_factors
 from tritonkern.runtime.primitives import dot, fma, has_wgmma
 
 BIAS = tl.constexpr(1.5 * 2**23)

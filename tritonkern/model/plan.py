@@ -209,9 +209,9 @@ def _choose_stages(
         device, boundaries = devices[index], (index > 0) + (index < last)
         needs = parts[passed_on(device)].needs(blocks, index == 0 or (index == last and copies), index == last)
         needs = needs._replace(scratch=needs.scratch + 2 * boundaries * boundary)
-        # A round's logits are held twice. Graphs keep the scratch space of the longest padded pass, and the
-        # boundaries of each.
-        logits = 2 * 4 * outline.vocabulary * min(room.slots * (room.drafts + 1), DECODE_TOKENS) * (index == last)
+        # A round's logits are held twice, and summed from up to four parts. Graphs keep the scratch space of the
+        # longest padded pass, and the boundaries of each.
+        logits = (2 + 4) * 4 * outline.vocabulary * min(room.slots * (room.drafts + 1), DECODE_TOKENS) * (index == last)
         graphs = PADDED_LENGTHS[-1] * needs.scratch + sum(PADDED_LENGTHS) * boundaries * boundary
         return Stage(device, blocks, free[device], needs, RESERVED_BYTES + logits + graphs * (device.type != "cpu"))
 

@@ -1,14 +1,9 @@
-"""Triton functions that turn a tile of panels (see layout.py) into codes, scales and weights.
+"""Triton functions that turn the words of a tile into codes, scales and weights.
 
-`at` is a cursor from `open_rows`. A tile is WIDTH weights of each of its rows from column `start`, which is a multiple
-of WIDTH. With TAIL, the tile may pass the end of the rows, and weights there are finite.
+reading.py explains `at`, `start`, WIDTH and TAIL, and a rule that this file follows too.
 
 Small integers become fp16 without a conversion: OR them into the mantissa of a power of two, and subtract that
 power. Both steps work on two weights in one 32-bit register.
-
-Triton decodes in the matrix instruction's own register layout, with no trip through shared memory, only if every
-value comes from loads and constants. So no `arange` or run-time scalar enters the arithmetic here: fixed shifts are
-joined, shifts that differ by lane are loaded, and shifts that differ by step are chosen with `if`.
 """
 
 import struct
@@ -18,132 +13,16 @@ import triton.language as tl
 from gguf.quants import IQ4_NL
 
 from tritonkern.quant import layout
-from tritonkern.quant.pairs import (
-    and_or,
-    fma_pairs,
-    halves,
-    has_ptx,
-    low_half,
-    pick_bytes,
-    prefetch_bytes,
-    read_constant,
-)
-from tritonkern.runtime.primitives import fma, power_of_two
+from tritonkern.quant.pairs import and_or, fma_pairs, halves, has_ptx, low_half, pick_bytes, read_constant
+from tritonkern.quant.reading import CHUNK, SLICED, counting, read_field, read_words
+from tritonkern.runtime.primitives import fma
 
-PANEL = tl.constexpr(layout.PANEL)
-CHUNK = tl.constexpr(layout.CHUNK)
-EXPONENT_WORDS = tl.constexpr(layout.EXPONENT_WORDS)
 BOTH_HALVES = tl.constexpr(0x10001)
 LOW_BYTES = tl.constexpr(0xFF00FF)
 COUNTING = tl.constexpr(layout.COUNTING)
-SHARES = tl.constexpr(layout.SHARES)
-SLICED = tl.constexpr(256)  # a tile this wide is cut into slices of K
 FP16_1024 = tl.constexpr(0x6400)
 # The magnitudes in IQ4's table, four to a word. Its first eight entries are negative, and the others positive.
 IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, struct.unpack("<4i", bytes(map(abs, IQ4_NL.kvalues))))
-
-
-@triton.jit
-def open_rows(
-    weight: tl.tuple, first: tl.tensor, panel: tl.tensor, row: tl.tensor, columns: int, RUN: tl.constexpr
-) -> tl.tuple:
-    """A cursor on RUN rows from `row[i]` of each panel `first + panel[i]`. `weight` is from `kernel_operand`."""
-    panels, constants, offsets = weight
-    stride = offsets[len(offsets) - 1] + EXPONENT_WORDS
-    return panels + first.to(tl.int64) * stride + panel * stride, row, constants, offsets, columns, tl.arange(0, RUN)
-
-
-@triton.jit
-def prefetch(weight: tl.tuple, panel: tl.tensor, share: tl.tensor) -> None:
-    """Hopper only. Bring a panel's exponents, and the first `share` / SHARES of each plane, into the cache."""
-    panels, _, offsets = weight
-    PLANES: tl.constexpr = len(offsets) - 1
-    words = panels + panel.to(tl.int64) * (offsets[PLANES] + EXPONENT_WORDS)
-    for plane in tl.static_range(PLANES):
-        prefetch_bytes(words + offsets[plane], tl.cdiv((offsets[plane + 1] - offsets[plane]) * share, 4 * SHARES) * 16)
-    prefetch_bytes(words + offsets[PLANES], tl.full((), 4 * EXPONENT_WORDS, tl.int32))
-
-
-@triton.jit
-def counting(at: tl.tuple, COUNT: tl.constexpr, USER: tl.constexpr = 0) -> tl.tensor:
-    """arange(COUNT), as a load. Triton gives a load one layout, so each USER has its own."""
-    return tl.load(at[2] + USER + tl.arange(0, COUNT)) - USER
-
-
-@triton.jit
-def _fan_out(at: tl.tuple, words: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr, OWN: tl.constexpr) -> tl.tensor:
-    """[rows, n] -> [rows, n * COUNT]: each word shifted right by 0, WIDTH, 2 * WIDTH and so on.
-
-    One lane needs OWN adjacent results.
-    """
-    ROWS: tl.constexpr = words.shape[0]
-    if COUNT > OWN:
-        shifted = words[:, :, None] >> (counting(at, COUNT // OWN) * (OWN * WIDTH))[None, None, :]
-        words = _fan_out(at, shifted.reshape(ROWS, words.shape[1] * COUNT // OWN), WIDTH, OWN, OWN)
-    elif COUNT > 1:
-        both = tl.join(words, words >> (WIDTH * COUNT // 2)).reshape(ROWS, 2 * words.shape[1])
-        words = _fan_out(at, both, WIDTH, COUNT // 2, OWN)
-    return words
-
-
-@triton.jit
-def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """[rows, n] -> [rows, COUNT], each value COUNT / n times."""
-    ROWS: tl.constexpr = values.shape[0]
-    return values[:, :, None].broadcast_to(ROWS, values.shape[1], COUNT // values.shape[1]).reshape(ROWS, COUNT)
-
-
-@triton.jit
-def _load(
-    at: tl.tuple,
-    start: tl.tensor,
-    PLANE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TAIL: tl.constexpr,
-    COPIES: tl.constexpr = 1,
-) -> tl.tensor:
-    """The words of a plane that hold the tile, each COPIES times: [rows, words]. They are read in memory order."""
-    panels, row, _, offsets, columns, run = at
-    PANELS: tl.constexpr = panels.shape[0]
-    RUN: tl.constexpr = run.shape[0]
-    WORDS: tl.constexpr = PLANE.chunk_words
-    CHUNKS: tl.constexpr = (WIDTH + PLANE.chunk_weights - 1) // PLANE.chunk_weights * COPIES
-    word = tl.arange(0, CHUNKS * RUN * WORDS)
-    chunk = word // (RUN * WORDS * COPIES)
-    if RUN < PANEL or COPIES > 1:
-        word = chunk * (PANEL * WORDS) + word % (RUN * WORDS)
-    place = (panels + row * WORDS)[:, None] + word[None, :]
-    place += offsets[PLANE.index] + (start.to(tl.uint32) // PLANE.chunk_weights).to(tl.int32) * (PANEL * WORDS)
-    if TAIL and CHUNKS > 1:
-        words = tl.load(place, (chunk * PLANE.chunk_weights < columns - start)[None, :], other=0)
-    else:
-        words = tl.load(place)
-    return words.reshape(PANELS, CHUNKS, RUN, WORDS).permute(0, 2, 1, 3).reshape(PANELS * RUN, CHUNKS * WORDS)
-
-
-@triton.jit
-def _field(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
-    """The tile's elements of a field, from all of its planes: [rows, elements]."""
-    BY_LANE: tl.constexpr = has_ptx() and PLANE.by_lane and WIDTH >= SLICED
-    # With fewer words than threads, Triton would have a few threads load them all.
-    COPIES: tl.constexpr = max(min(PLANE.chunk_weights, WIDTH) // 64, 1) if BY_LANE else 1
-    values = _load(at, start, PLANE, WIDTH, TAIL, COPIES)
-    if PLANE.width < 32:
-        PER_WORD: tl.constexpr = 32 // PLANE.width
-        COUNT: tl.constexpr = min((WIDTH + PLANE.span - 1) // PLANE.span, PER_WORD)
-        for level in tl.static_range(5):  # where a word covers several tiles, move this one's part down
-            if 1 << level >= COUNT and 1 << level < PER_WORD:
-                moved = values >> (PLANE.width << level)
-                if start & (PLANE.span << level) != 0:
-                    values = moved
-        if COPIES > 1:
-            values >>= (counting(at, values.shape[1], PLANE.index) % COPIES * COUNT // COPIES * PLANE.width)[None, :]
-        OWN: tl.constexpr = max((CHUNK if BY_LANE else 128) // PLANE.span, 1) if has_ptx() else 1
-        values = _fan_out(at, values, PLANE.width, max(COUNT // COPIES, 1), OWN) & ((1 << PLANE.width) - 1)
-    if PLANE.higher is not None:
-        HIGHER: tl.constexpr = PLANE.higher
-        values |= _field(at, start, HIGHER, WIDTH, TAIL) << PLANE.width
-    return values
 
 
 @triton.jit
@@ -151,7 +30,7 @@ def _code_pairs(
     at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr, BIT: tl.constexpr
 ) -> tl.tuple:
     """Codes for even and for odd j, each [rows, chunk, j // 2, t], as fp16 pairs 1024 + code and 64 + code."""
-    words = _load(at, start, PLANE, WIDTH, TAIL)
+    words = read_words(at, start, PLANE, WIDTH, TAIL)
     ROWS: tl.constexpr = words.shape[0]
     BITS: tl.constexpr = PLANE.width
     if BITS < 4:
@@ -191,7 +70,7 @@ def _integers(
 ) -> tl.tensor:
     """Codes minus ZERO."""
     if PLANE.width == 8:
-        words = _load(at, start, PLANE, WIDTH, TAIL)
+        words = read_words(at, start, PLANE, WIDTH, TAIL)
         words = words.reshape(words.shape[0], WIDTH // CHUNK, 2, 4)
         even, odd = and_or(words, LOW_BYTES, _power(words, 0)), and_or(words >> 8, LOW_BYTES, _power(words, 0))
     else:
@@ -257,7 +136,7 @@ def _grid_values(
     CODES: tl.constexpr = LAYOUT.codes
     SIGNS: tl.constexpr = LAYOUT.signs
     NUDGE: tl.constexpr = LAYOUT.nudge
-    index = _field(at, start, CODES, WIDTH, TAIL)
+    index = read_field(at, start, CODES, WIDTH, TAIL)
     ROWS: tl.constexpr = index.shape[0]
     # A flat list of octets gives each thread eight adjacent weights, which it then stores in one piece.
     if CODES.span == 8:
@@ -268,7 +147,7 @@ def _grid_values(
         words = tl.join(_look_up(at, first, 4, WIDTH), _look_up(at, second, 4, WIDTH))
     pairs = tl.join(words, words >> 8).reshape(ROWS, WIDTH // 8, 4)
     if LAYOUT.signs is not None:
-        signs = _field(at, start, SIGNS, WIDTH, TAIL)
+        signs = read_field(at, start, SIGNS, WIDTH, TAIL)
         if LAYOUT.sign_bits == 7:
             signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7  # a table of the parities of 0 to 15
         spread = signs | signs << 15
@@ -281,7 +160,7 @@ def _grid_values(
         power = and_or(spread, 0x8000 * BOTH_HALVES - (1 << 32), _power(spread, 0))
         values = halves(and_or(pairs, LOW_BYTES, power)) - halves(power)
     else:
-        nudge = _field(at, start, NUDGE, WIDTH, TAIL)
+        nudge = read_field(at, start, NUDGE, WIDTH, TAIL)
         SPAN: tl.constexpr = NUDGE.span
         biased = halves(and_or(pairs, LOW_BYTES, _power(pairs, 0))).reshape(ROWS, WIDTH // SPAN, SPAN)
         values = biased - low_half(2 * nudge + 7 + FP16_1024)[:, :, None]
@@ -298,7 +177,7 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
         even, odd = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
         values = _interleave(_e2m1_values((even & 0xF000F) << 9), _e2m1_values((odd & 0xF000F0) << 5))
     elif LAYOUT.kind == "table" and has_ptx():
-        values = _iq4_by_bytes(_load(at, start, PLANE, WIDTH, TAIL), counting(at, 1))
+        values = _iq4_by_bytes(read_words(at, start, PLANE, WIDTH, TAIL), counting(at, 1))
     elif LAYOUT.kind == "table":
         values = _iq4_values(_integers(at, start, PLANE, WIDTH, TAIL, 6))
     else:
@@ -319,7 +198,7 @@ def byte_codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
     PLANE: tl.constexpr = LAYOUT.codes
     if LAYOUT.kind == "integer":
         if PLANE.width == 8:
-            words = _load(at, start, PLANE, CHUNK, False)
+            words = read_words(at, start, PLANE, CHUNK, False)
         else:
             even, odd = _code_pairs(at, start, PLANE, CHUNK, False, 0)
             words = (even & LOW_BYTES | (odd & 0x3F003F0) << 4) + (128 - LAYOUT.centre) * 0x1010101
@@ -334,13 +213,20 @@ def byte_codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """[rows, n] -> [rows, COUNT], each value COUNT / n times."""
+    ROWS: tl.constexpr = values.shape[0]
+    return values[:, :, None].broadcast_to(ROWS, values.shape[1], COUNT // values.shape[1]).reshape(ROWS, COUNT)
+
+
+@triton.jit
 def scales(
     at: tl.tuple, start: tl.tensor, factor: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each group's scale and minimum times its row's `factor`, as float32 [rows, groups]."""
     SCALE: tl.constexpr = LAYOUT.scale
     SUBSCALE: tl.constexpr = LAYOUT.subscale
-    bits = _field(at, start, SCALE, WIDTH, TAIL)
+    bits = read_field(at, start, SCALE, WIDTH, TAIL)
     if SCALE.width == 8:
         scale = tl.where(bits < 2, 0x200000 << (bits & 1), (bits - 1) << 23).to(tl.float32, bitcast=True)
     else:
@@ -349,7 +235,7 @@ def scales(
     if SUBSCALE is None:
         scale, minimum = scale * factor, minimum * factor
     else:
-        bits = _field(at, start, SUBSCALE, WIDTH, TAIL)
+        bits = read_field(at, start, SUBSCALE, WIDTH, TAIL)
         GROUPS: tl.constexpr = bits.shape[1]
         if LAYOUT.has_minimum:
             HALF: tl.constexpr = SUBSCALE.width // 2
@@ -369,7 +255,7 @@ def scales(
 @triton.jit
 def _floats(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
     PLANE: tl.constexpr = LAYOUT.codes
-    words = _load(at, start, PLANE, WIDTH, TAIL)
+    words = read_words(at, start, PLANE, WIDTH, TAIL)
     if LAYOUT.name == "F32":
         values = words.to(tl.float32, bitcast=True)
     elif LAYOUT.name == "F16":
@@ -394,16 +280,6 @@ def exact_weights(
         else:
             weights = values * scale[:, :, None]
     return weights.reshape(weights.shape[0], WIDTH)
-
-
-@triton.jit
-def normalising_factors(at: tl.tuple) -> tl.tensor:
-    """The power of two that brings each row into fp16's normal range. MI200 matrix units flush subnormals."""
-    panels, row, _, offsets, _, run = at
-    exponents = (panels + offsets[len(offsets) - 1]).to(tl.pointer_type(tl.int16))
-    return power_of_two(-tl.load((exponents + row)[:, None] + run[None, :]).to(tl.int32)).reshape(
-        row.shape[0] * run.shape[0]
-    )
 
 
 @triton.jit

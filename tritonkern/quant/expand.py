@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.quant.decode import PANEL, exact_weights, open_rows
+from tritonkern.quant.decode import exact_weights
 from tritonkern.quant.layout import layout_of
 from tritonkern.quant.packing import kernel_operand
+from tritonkern.quant.reading import PANEL, open_rows
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import quant as ref
 from tritonkern.runtime.checks import FLOATS, INDICES, check_choice, check_tensor

@@ -180,6 +180,6 @@ def constants(ggml_type: int, device: torch.device) -> Tensor:
 
 
 def kernel_operand(data: Tensor, ggml_type: int, columns: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """What decode.py reads: panels, constants and plane offsets. For the interpreter, blocks are packed here."""
+    """What reading.py takes: panels, constants and plane offsets. For the interpreter, blocks are packed here."""
     panels = pack(data, format_of(ggml_type), data.device) if data.dtype == torch.uint8 else data
     return panels, constants(ggml_type, data.device), plane_offsets(layout_of(ggml_type), columns)
