@@ -19,7 +19,7 @@ LISTING = """
 	s_barrier
 .LBB0_3:                                ;   Parent Loop BB0_1 Depth=1
                                         ; =>  This Inner Loop Header: Depth=2
-	.loc	3 20 0                          ; decode.py:20:0
+	.loc	3 20 0                          ; reading.py:20:0
 	buffer_load_dwordx4 v[0:3], v4, s[0:3], 0 offen
 	global_load_ushort v0, v[0:1], off
 	.loc	2 30 0 is_stmt 0                ; loop.py:30:0

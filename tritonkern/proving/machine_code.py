@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 SIMDS = 4  # in a CDNA compute unit, and in a pair of RDNA ones
-DECODER_FILE = "decode.py"
+WEIGHTS_FILE = "reading.py"
 
 
 class Rates(NamedTuple):
@@ -136,7 +136,7 @@ def read_code(kernel: Any, arch: str) -> Code:
         waves=waves,
         instructions={kind: kinds[kind] for kind in _KINDS},
         loads=_load_widths(loop),
-        weight_loads=_load_widths([each for each in loop if each.source_file == DECODER_FILE]),
+        weight_loads=_load_widths([each for each in loop if each.source_file == WEIGHTS_FILE]),
         matrix_cycles=sum(_matrix_cycles(each.name, rates) for each in loop),
         vector_cycles=kinds["vector"] * rates.vector_cycles,
     )
