@@ -16,6 +16,7 @@ from tritonkern.ref import matmul as ref
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import dequantize
+from tritonkern.runtime.launch import ceil_div
 from tritonkern.timing.weights import random_blocks
 
 # Calls rotate through this many bytes of weights, which is three times an H100's cache.
@@ -44,7 +45,7 @@ def _weight_cases(
         return
     blocks = random_blocks(kind, shape, device)
     first = tk.QuantWeight.from_blocks(blocks, kind)
-    copies = -(-ROTATED_BYTES // blocks.nbytes) if device.type == "cuda" else 1
+    copies = ceil_div(ROTATED_BYTES, blocks.nbytes) if device.type == "cuda" else 1
     weights = [tk.QuantWeight(first.data.clone(), first.ggml_type, shape) for _ in range(copies)]
     theirs = llama.hold(blocks, first.ggml_type, copies) if llama else None
     settings = {"stream_k": options.stream_k, "activations": options.activations}

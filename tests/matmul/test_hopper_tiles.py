@@ -1,13 +1,11 @@
 """What batch invariance needs of Triton on an H100, checked in the compiled code."""
 
-import os
 import re
-import subprocess
-import sys
 
 import torch
 
 import tritonkern as tk
+from tests.processes import run_without_interpreter
 from tritonkern.runtime.card import CARDS
 from tritonkern.runtime.compiling import compile_launch, distinct
 from tritonkern.runtime.launch import recording
@@ -16,9 +14,8 @@ from tritonkern.timing.weights import random_blocks
 
 def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order(tmp_path):
     """Nothing compiles under the interpreter, so this runs the file's last lines in a new process."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment |= {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_CACHE_DIR": str(tmp_path)}  # the test reads the IR
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    variables = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_CACHE_DIR": str(tmp_path)}  # the test reads the IR
+    done = run_without_interpreter(__file__, **variables)
     assert done.returncode == 0, done.stderr
 
 

@@ -1,14 +1,11 @@
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import triton
 
 from tests.model.variants import MODELS
+from tests.processes import run_without_interpreter
 from tritonkern.model import plan
 from tritonkern.model.loading import load, read_network
 from tritonkern.model.rounds import Drafter, Rounds
@@ -24,8 +21,7 @@ LENGTHS = (1, 2, 3, 9, 16, 17, 63, 67, 74, 129, 200, 300, 500, 777, 1000, 1500, 
 
 def test_recorded_passes_reach_every_variant():
     """Triton tells variants apart only outside its interpreter, so this runs the file's last lines in a new process."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+    done = run_without_interpreter(__file__)
     assert done.returncode == 0, done.stderr
 
 

@@ -1,14 +1,11 @@
 """No prompt of 1 to 131,072 tokens needs a kernel that the warm-up did not compile, by Triton's own keys for AMD."""
 
-import os
-import subprocess
-import sys
 from copy import copy
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.processes import run_without_interpreter
 from tritonkern.matmul.tiles import Product, choose
 from tritonkern.model import plan
 from tritonkern.model.network import layer_kinds, weights_of
@@ -26,8 +23,7 @@ def test_no_length_needs_a_variant_outside_the_warmed_set(request):
     """Triton tells variants apart only outside its interpreter, so this runs the file's last lines in a new process."""
     if request.config.getoption("--gpu"):
         pytest.skip("AMD's keys need no GPU, so this runs without --gpu")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+    done = run_without_interpreter(__file__)
     assert done.returncode == 0, done.stderr
 
 

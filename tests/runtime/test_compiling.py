@@ -1,10 +1,6 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
 
+from tests.processes import run_without_interpreter
 from tritonkern.layers.rope import rope_and_store
 from tritonkern.runtime import compiling
 from tritonkern.runtime.card import CARDS
@@ -13,10 +9,8 @@ from tritonkern.runtime.launch import recording
 
 def test_workers_are_forked_only_for_what_the_disk_cache_lacks(tmp_path):
     """The interpreter compiles nothing, so this runs the file's last lines in new processes."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path)
     for expected in ("3 [2]", "3 []"):
-        done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
+        done = run_without_interpreter(__file__, TRITON_CACHE_DIR=str(tmp_path))
         assert done.stdout.strip() == expected, done.stderr
 
 

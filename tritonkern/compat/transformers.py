@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonkern.compat import causal_conv1d, fla, mamba_ssm, transformers_gguf
-from tritonkern.layers import norms  # noqa: F401 (registers gated_group_norm)
+from tritonkern.layers.norms import gated_norm_op
 from tritonkern.runtime.checks import check_choice, check_tensor
 from tritonkern.runtime.errors import UnsupportedError
 
@@ -83,11 +83,9 @@ def _gated_norm(norm: Any, x: Tensor, gate: Any, gate_first: bool) -> Tensor:
     check_tensor("gate", gate, x.shape, device=weight.device)
     check_choice("activation", getattr(norm, "activation", "silu"), ("silu",))
     y = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, weight.dtype) if gate_first else x.dtype)
-    rows = (each.reshape(-1, width) for each in (x, gate))
+    rows = x.reshape(-1, width), gate.reshape(-1, width)
     gains = weight.contiguous().view(-1, getattr(norm, "group_size", width))
-    torch.ops.tritonkern.gated_group_norm.default(
-        y.view(-1, width), None, *rows, gains, norm.variance_epsilon, gate_first
-    )
+    gated_norm_op(y.view(-1, width), None, *rows, gains, norm.variance_epsilon, gate_first)
     return y
 
 

@@ -138,7 +138,7 @@ def _launch_gated_group_norm(
     )  # fmt: skip
 
 
-_gated_group_norm = register_row_writer("gated_group_norm", _launch_gated_group_norm, reference.gated_group_norm)
+gated_norm_op = register_row_writer("gated_group_norm", _launch_gated_group_norm, reference.gated_group_norm)
 
 
 def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool = True) -> Rows:
@@ -150,5 +150,5 @@ def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_f
     check_tensor("x", x, ("tokens", weight.numel()), device=weight.device)
     check_tensor("gate", gate, x.shape, device=weight.device)
     rows = empty_rows(x, *x.shape)
-    _gated_group_norm(*rows, x, gate, weight.contiguous(), eps, gate_first)
+    gated_norm_op(*rows, x, gate, weight.contiguous(), eps, gate_first)
     return rows

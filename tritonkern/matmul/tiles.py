@@ -19,7 +19,7 @@ TOKEN_BUCKETS = tuple(1 << power for power in range(15))
 FEW_ROWS = 64
 # From this many tokens, the vendor's GEMM wins on Hopper for any matrix whose scratch copy has at most so many weights.
 VENDOR_TOKENS, MAX_EXPANDED = 1024, 1 << 28
-STRAND = 128
+STRAND = 128  # a warp's slice of K is whole steps of this
 # What memory delivers while the kernel before a decode matmul runs. More would delay that kernel's own loads.
 PREFETCHED_BYTES = 7 << 19
 

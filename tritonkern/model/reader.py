@@ -14,7 +14,7 @@ from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.model.settings import Settings
 from tritonkern.quant import QuantWeight
 from tritonkern.quant.layout import PANEL
-from tritonkern.quant.packing import constants, empty_panels, pack
+from tritonkern.quant.packing import empty_panels, pack
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
@@ -144,7 +144,6 @@ class Reader:
         pieces = self.file.read_in_pieces(entry.name, self.device, count * unit)
         for target in panels.split(count):
             pack(next(pieces), form, self.device, target)
-        constants(form.type, panels.device)  # uploaded now, because a captured graph cannot do it
         self.on_read(entry.nbytes)
         return QuantWeight(panels, form.type, entry.shape)
 

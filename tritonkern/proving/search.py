@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from tritonkern.matmul.tiles import choose
+from tritonkern.matmul.tiles import STRAND, choose
 from tritonkern.proving.jobs import Job
 from tritonkern.proving.screening import Screen
 from tritonkern.proving.trials import DEFAULT, Trial, Weights
@@ -18,7 +18,6 @@ from tritonkern.runtime.tuning import TILE_FIELDS, Tuned, read_tuning, write_tun
 # A smaller gain may be noise. A winner may be this much slower at the other token counts that it serves.
 LEAST_GAIN, MOST_LOSS = 1.03, 1.1
 FINALISTS = 2
-SLICE_DEPTH = 128  # a warp's slice of K is whole steps of this
 MOST_SUMS = 256  # in a thread's registers
 
 
@@ -48,8 +47,8 @@ def neighbours(trial: Trial, around: Tuned) -> list[Tuned]:
     if not tile["slices"]:
         changes.append({"run": 1 if tile["run"] > 1 else 16})
     if decoding:
-        sliced = {"slices": 4, "warps": 4, "depth": 4 * SLICE_DEPTH, "rows": 32, "run": 16}
-        changes.append({"slices": 0, "warps": 4, "depth": SLICE_DEPTH, "rows": 64} if tile["slices"] else sliced)
+        sliced = {"slices": 4, "warps": 4, "depth": 4 * STRAND, "rows": 32, "run": 16}
+        changes.append({"slices": 0, "warps": 4, "depth": STRAND, "rows": 64} if tile["slices"] else sliced)
     # Stream-k shares tiles by their number, so when decoding only parts are sure to be batch-invariant.
     splits = (0, 2, 3, 4, 8) if decoding else (0, 1)
     near = [Tuned(tile | change, around.split) for change in changes] + [Tuned(tile, split) for split in splits]
@@ -62,7 +61,7 @@ def _is_sound(trial: Trial, candidate: Tuned) -> bool:
     tile, _ = trial.choice(candidate)
     sums = tile.tokens * tile.rows * max(tile.slices, 1) // (tile.warps * trial.card.wave)
     steps = trial.product.columns // tile.depth
-    return sums <= MOST_SUMS and tile.depth >= tile.slices * SLICE_DEPTH and steps >= candidate.split
+    return sums <= MOST_SUMS and tile.depth >= tile.slices * STRAND and steps >= candidate.split
 
 
 class Outcome(NamedTuple):

@@ -147,6 +147,7 @@ def pack(blocks: Tensor, form: Format, device: torch.device, out: Tensor | None 
     *experts, rows, row_bytes = blocks.shape
     columns = row_bytes // form.block_bytes * form.block_weights
     packed = empty_panels((*experts, rows, columns), form, device) if out is None else out
+    constants(form.type, packed.device)  # uploaded now, because a captured graph cannot do it
     if packed.is_meta:
         return packed
     if rows % PANEL:

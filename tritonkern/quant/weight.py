@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from tritonkern.quant.packing import constants, pack, unpack
+from tritonkern.quant.packing import pack, unpack
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.checks import check_tensor
 
@@ -39,7 +39,6 @@ class QuantWeight:
             data = source.to(target, copy=True, memory_format=torch.contiguous_format).contiguous()
         else:
             data = pack(source, form, target)
-            constants(form.type, data.device)  # uploaded now, because a captured graph cannot do it
         return cls(data, form.type, (*source.shape[:-1], source.shape[-1] // form.block_bytes * form.block_weights))
 
     def to_blocks(self) -> Tensor:

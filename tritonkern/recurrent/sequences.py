@@ -19,12 +19,12 @@ MAX_TOKENS = 1 << 30
 MAX_TOKEN_STRIDE = 1 << 22
 
 
-def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
-    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-
-
 def count_packed(cu_seqlens: Tensor | None) -> int:
     return 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else count_packed(cu_seqlens)
 
 
 def check_sequences(
@@ -74,7 +74,7 @@ def token_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
 def count_pieces(x: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
     if cu_seqlens is None:
         return x.shape[0] * max(ceil_div(x.shape[1], size), 1)
-    return x.shape[1] // size + cu_seqlens.shape[0] - 1
+    return x.shape[1] // size + count_packed(cu_seqlens)
 
 
 @triton.jit
