@@ -25,13 +25,14 @@ def sliced_launches(card):
 
     with recording(card) as launches:
         for kind in "Q4_K", "Q8_0", "F32":
-            dense, routed = (
+            dense, *stacks = (
                 tk.QuantWeight.from_blocks(random_blocks(kind, shape, "meta"), kind)
-                for shape in ((1024, 4096), (64, 4096, 768))
+                for shape in ((1024, 4096), (64, 4096, 768), (64, 1024, 768))
             )
             for tokens in 1, 8, 64:
                 tk.matmul(meta(tokens, 4096), dense)
-                tk.moe_matmul(meta(tokens, 768), routed, meta(tokens, 8, dtype=torch.int32))
+                for routed in stacks:
+                    tk.moe_matmul(meta(tokens, 768), routed, meta(tokens, 8, dtype=torch.int32))
     return [launch for launch in distinct(launches, card) if launch.options.get("SLICES")]
 
 

@@ -137,6 +137,16 @@ def test_a_token_s_bits_do_not_depend_on_its_batch(stream_k, device):
 
 
 @large
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "IQ3_S", "BF16"])
+@pytest.mark.parametrize(("rows", "columns"), [(2048, 768), (1024, 1280)])
+def test_experts_with_few_strands_are_right_and_batch_invariant(kind, rows, columns, device):
+    x, ids = torch.randn(64, columns, device=device).half(), random_ids(64, 4, 2, device)
+    whole, (w, _) = check_routed(kind, 4, rows, x, ids), weight(kind, (4, rows, columns), device)
+    for count in 1, 8:
+        assert torch.equal(tk.moe_matmul(x[:count], w, ids[:count]), whole[:count])
+
+
+@large
 @pytest.mark.parametrize("stream_k", [True, False])
 @pytest.mark.parametrize(("tokens", "experts", "top"), [(8192, 256, 8), (2048, 512, 22), (300, 2050, 8)])
 def test_model_sized_routing_is_right_and_repeatable(tokens, experts, top, stream_k, device):

@@ -7,7 +7,6 @@ from torch.utils._pytree import tree_leaves
 from tests.model.variants import TOKENS, load_quickly, smallest_qwen
 from tritonkern.model.plan import PADDED_LENGTHS
 from tritonkern.model.warmup import prepare_graphs
-from tritonkern.runtime.card import INTERPRETER
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
 HOST_TRANSFERS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::lift_fresh", "aten::masked_select")
@@ -61,7 +60,7 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
     )
     prompts = [[token % 300 for token in prompt] for prompt in prompts]
     model.runner.graphs, model.runner.padded_lengths, model.rounds.lookahead = Tapes(), PADDED_LENGTHS, 1
-    prepare_graphs(model.rounds, INTERPRETER, lambda actions, _: actions)
+    prepare_graphs(model.rounds, lambda actions, _: actions)
     captures = model.runner.graphs.captures
     for options in ({}, {"temperature": 2.0, "seed": 1}, {"temperature": 0.7, "top_p": 0.5, "seed": 2}):
         expected = [each.tokens for each in plain.generate_batch(prompts, 12, stop_tokens={3, 4, 5}, **options)]

@@ -16,7 +16,6 @@ from tritonkern.model.reader import Home, Reader
 from tritonkern.model.runner import Runner
 from tritonkern.model.warmup import prepare_graphs
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
-from tritonkern.runtime.card import INTERPRETER
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
@@ -82,7 +81,7 @@ def test_each_stage_has_graphs_that_serve_every_request():
     expected = replies(without_mtp(loaded("qwen", CPU)))
     for owner in (model.runner, *model.runner.pipeline.stages):
         owner.graphs = Tapes()
-    prepare_graphs(model.rounds, INTERPRETER, lambda actions, _: actions)
+    prepare_graphs(model.rounds, lambda actions, _: actions)
     captures = [graphs.captures for graphs in model.runner.all_graphs()]
     assert replies(model, expected) == expected
     assert (

@@ -14,7 +14,8 @@ from tritonkern.model.warmup import model_launches
 from tritonkern.runtime.card import CARDS
 from tritonkern.runtime.compiling import distinct
 from tritonkern.runtime.launch import recording
-from tritonkern.timing.synthetic import synthetic_model
+from tritonkern.timing.profile import kernel_shares
+from tritonkern.timing.synthetic import synthetic_model, write_gguf
 
 LENGTHS = (1, 2, 3, 9, 16, 17, 63, 67, 74, 129, 200, 300, 500, 777, 1000, 1500, 3000, 5000, 6001, 11000, 16383)
 
@@ -37,6 +38,24 @@ def test_nothing_is_compiled_or_captured_after_the_warm_up(device, monkeypatch, 
     model.generate_batch([[5] * length for length in LENGTHS[:5]], 20, 0.7, top_p=0.9)
     assert not compiled
     assert [graphs.captures for graphs in model.runner.all_graphs()] == captures
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["nemotron-tiny", "qwen-tiny"])
+def test_loading_has_run_each_of_torch_s_kernels_that_a_request_runs(device, monkeypatch, tmp_path, name):
+    """Their code is loaded at first use, which takes milliseconds."""
+    monkeypatch.delenv("TRITONKERN_NO_WARMUP", raising=False)
+    write_gguf(MODELS[name](), path := tmp_path / "model.gguf")
+    model, generator = load(path, device), torch.cuda.get_rng_state(device)
+    at_load = {share.name for share in kernel_shares(lambda: load(path, device), device)}
+    assert torch.equal(torch.cuda.get_rng_state(device), generator)
+
+    def requests():
+        for length, options in (1, {}), (67, {"seed": 1}), (1024, {"stop_tokens": [3]}), (2048, {"temperature": 0.7}):
+            model.generate([5] * length, 3, **options)
+
+    in_requests = {share.name for share in kernel_shares(requests, device)}
+    assert not {name for name in in_requests - at_load if "at::" in name or "nvjet" in name}
 
 
 def missed_kernels(file, card, stages=1, kv_cache=None):

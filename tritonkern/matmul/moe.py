@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.matmul.checks import check_product
-from tritonkern.matmul.kernel import Hidden, multiply
+from tritonkern.matmul.finishing import Hidden
+from tritonkern.matmul.kernel import multiply
 from tritonkern.matmul.routing import MAX_EXPERTS, Routes, route
 from tritonkern.matmul.rows import Operand, Rows, prepare
 from tritonkern.matmul.stream_k import setting

@@ -22,6 +22,7 @@ VENDOR_TOKENS, MAX_EXPANDED = 1024, 1 << 28
 STRAND = 128  # a warp's slice of K is whole steps of this
 # What memory delivers while the kernel before a decode matmul runs. More would delay that kernel's own loads.
 PREFETCHED_BYTES = 7 << 19
+ONE_TOKEN_RESIDENTS = 7  # of four warps on a Hopper compute unit, as their registers allow
 
 
 class Tile(NamedTuple):
@@ -29,7 +30,8 @@ class Tile(NamedTuple):
 
     With `slices`, each warp takes its own slice of a step. `run` rows are read as one piece: a whole panel where
     weights are decoded in the matrix instruction's layout, and one row where they pass through LDS. On Hopper, the
-    first `ahead` / SHARES of the columns are fetched while the previous kernel runs.
+    first `ahead` / SHARES of the columns are fetched while the previous kernel runs, and a thread can be held to so
+    many `registers`.
     """
 
     tokens: int
@@ -41,12 +43,13 @@ class Tile(NamedTuple):
     slices: int = 0
     run: int = 16
     ahead: int = 0
+    registers: int = 0
 
     def options(self, card: Card, integers: bool = False) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
         if card.family == "cdna":  # one instruction for every tile; a step of int8 is too shallow to pack two
             options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if integers else 2}
-        return options
+        return options | {"maxnreg": self.registers} if self.registers else options
 
 
 class Product(NamedTuple):
@@ -99,7 +102,7 @@ def prefers_vendor_gemm(card: Card, tokens: int, weights: int = MAX_EXPANDED) ->
     return weights <= (MAX_EXPANDED if tokens >= VENDOR_TOKENS else ceil_pow2(tokens) << 15)
 
 
-def _decode_rows(card: Card, product: Product, tokens: int, kind: str) -> int:
+def _decode_rows(card: Card, product: Product, tokens: int, slices: int, kind: str) -> int:
     """Few rows fill the card more evenly; more rows share the cost of reading the tokens."""
     slots = product.bucket.tokens * product.top
     token_tiles = max(ceil_div(slots, tokens), min(slots, product.experts))
@@ -112,19 +115,21 @@ def _decode_rows(card: Card, product: Product, tokens: int, kind: str) -> int:
         return 8
     if kind == "float" or tokens == 1:
         return 16
-    if product.experts and tokens < 32 and per_unit >= 192:
+    if product.experts and slices == 4 and tokens < 32 and per_unit >= 192:
         return 64
     return 32 if per_unit >= (64 if product.experts else 30 if token_tiles > 1 else 496) else 16
 
 
-def _strands(card: Card, product: Product, stream_k: bool | None) -> int:
+def _strands(card: Card, product: Product, stream_k: bool | None, is_plain: bool) -> int:
     """How many sums take the columns in turns of STRAND. It does not depend on the tokens, so neither do the bits."""
     if stream_k:
         return 8
     if card.family != "hopper":
         return 4
-    if product.experts:  # with four, half of the last step would be empty
-        return 2 if product.columns < 1024 and 0 < product.columns % (4 * STRAND) <= 2 * STRAND else 4
+    if product.experts:  # many short rows fill the card as they are
+        if product.rows < 1024 or product.columns > (3072 if is_plain else 768):
+            return 4
+        return 1 if is_plain and product.rows >= 2048 and product.columns <= 1024 else 2
     return 8 if product.rows <= 3 * PANEL * card.units and product.columns >= 4096 else 4
 
 
@@ -135,14 +140,29 @@ def _halving_pays(card: Card, product: Product) -> bool:
     return panels > card.units and saved * product.columns >= 3000
 
 
+def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, is_plain: bool) -> Tile:
+    """How far a dense tile reads ahead on Hopper. A last wave of few programs needs more of each one in flight."""
+    panels = ceil_div(product.rows, PANEL)
+    per_unit = ceil_div(panels, card.units)
+    spills_over = per_unit > ONE_TOKEN_RESIDENTS
+    prefetched = PREFETCHED_BYTES * (3 if spills_over and product.columns >= 4096 else 1)
+    ahead = ceil_div(SHARES * prefetched, 4 * panels * plane_offsets(layout, product.columns)[-1])
+    tile = tile._replace(ahead=min(ahead, SHARES))
+    if tile.tokens == 1 and per_unit == ONE_TOKEN_RESIDENTS + 1 and layout.kind == "integer":
+        return tile._replace(registers=64)  # they then make one wave
+    deeper = is_plain and product.columns >= 4096 and (tile.tokens == 8 or (tile.tokens == 1 and spills_over))
+    return tile._replace(stages=tile.stages + deeper)
+
+
 def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
     """Each strand is a warp's slice of a step, or a part with a program of its own. Both add up in the same order."""
     if product.path != "f16":
         tile = _OTHER_PATHS[product.path]._replace(tokens=16)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
-    hopper, strands, wanted = card.family == "hopper", _strands(card, product, stream_k), product.bucket.per_expert
-    may_share = hopper and not product.experts and stream_k is not False
     is_plain = layout.kind not in ("float", "grid")  # those have other orders of columns, and need more shared memory
+    hopper, wanted = card.family == "hopper", product.bucket.per_expert
+    strands = _strands(card, product, stream_k, is_plain)
+    may_share = hopper and not product.experts and stream_k is not False
     # wgmma shares the tokens among four warps, and gives the bits that mma does for columns in their own order.
     if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and is_plain:
         return Tile(wanted, 64, STRAND, 4, 3, resident=3), Split(parts=strands)
@@ -150,11 +170,10 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
     slices = strands // parts
     fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
     tokens = 1 if hopper and product.tokens == 1 else min(max(ceil_pow2(wanted), fewest), most, 128 // slices)
-    stages += hopper and is_plain and tokens == 8 and product.columns >= 4096 and not product.experts
-    rows = _decode_rows(card, product, tokens, layout.kind) * (2 if slices == 2 and tokens == 1 else 1)
-    weight_bytes = ceil_div(product.rows, PANEL) * 4 * plane_offsets(layout, product.columns)[-1]
-    ahead = min(ceil_div(SHARES * PREFETCHED_BYTES, weight_bytes), SHARES) if hopper else 0
-    tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices, ahead=ahead)
+    rows = _decode_rows(card, product, tokens, slices, layout.kind)
+    tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices)
+    if hopper and not product.experts:
+        tile = _with_prefetching(card, product, layout, tile, is_plain)
     if card.family == "rdna" and layout.kind == "grid":  # a slice's table lookups would spill
         tile = Tile(tokens, 64, 128, 4, 1, resident=4, run=1)
     return tile, Split(parts=parts if parts > 1 else 0)
@@ -167,8 +186,10 @@ def _prefill_tile(card: Card, product: Product) -> Tile:
     if card.family == "hopper" and not product.experts:
         if product.bucket.tokens * product.rows * product.columns <= 1 << 30:
             return Tile(64, 64, 64, 4, 5, 3)
-        if product.tokens <= 128 and product.rows < 1 << 14:
-            return Tile(128, 128, 64, 8, 4, 1)
+        if product.tokens <= 128:
+            return (
+                Tile(128, 128, 64, 8, 4, 1) if product.rows * product.columns < 1 << 25 else Tile(128, 128, 64, 4, 4, 2)
+            )
     # Experts get more or fewer slots than their mean, by about its square root.
     usual = product.per_expert + (1.5 * product.per_expert**0.5 if product.experts else 0)
     tiles = _PREFILL[card.family]
@@ -201,7 +222,7 @@ def key_of(product: Product, ggml_type: int, default: Tile) -> str:
 
 
 def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tuple[Tile, Split]:
-    tile = default._replace(**tuned.tile)
+    tile = default._replace(**tuned.tile, registers=0)  # a stored tile was checked without a limit
     if product.tokens <= DECODE_TOKENS:  # a stored tile is batch-invariant, and fits, for this many tokens
         tile = tile._replace(tokens=min(max(default.tokens, 8), 32))
     elif product.experts:

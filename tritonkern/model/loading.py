@@ -66,6 +66,13 @@ def read_network(file: ModelFile, plan: Plan, on_read: Callable[[int], object] =
     return network
 
 
+def _make_first_requests(model: Model) -> None:
+    """torch loads each of its own kernels at its first use. The caller's random numbers are left as they were."""
+    with torch.random.fork_rng([device for device in {*model.devices} if device.type == "cuda"]):
+        for seed, stop_tokens in (0, [0]), (None, None):
+            model.generate([0], 1, seed=seed, stop_tokens=stop_tokens)
+
+
 @plain_tensors
 def load(
     path: Source,
@@ -100,5 +107,5 @@ def load(
     model = Model(file.name, Runner(network, plan), tokenizer)
     if not why_no_warm_up(plan):
         warm_up(model.rounds, progress)
-        model.generate([0], 1, seed=0)  # torch loads its own kernels at their first use
+        _make_first_requests(model)
     return model

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from tritonkern.matmul.tiles import TOKEN_BUCKETS, prefers_vendor_gemm
+from tritonkern.matmul.tiles import TOKEN_BUCKETS, VENDOR_TOKENS, prefers_vendor_gemm
 from tritonkern.model.cache import Room
-from tritonkern.model.network import layer_kinds
+from tritonkern.model.network import layer_kinds, weights_of
 from tritonkern.model.plan import PADDED_LENGTHS, Plan, switched_on
 from tritonkern.model.rounds import Drafter, Report, Rounds
 from tritonkern.model.runner import Runner
@@ -21,6 +21,8 @@ from tritonkern.runtime.launch import Launch, recording
 
 # Graphs differ by whether a sample is filtered. The settings themselves stay on the device.
 SAMPLINGS = (Sampling(1.0, top_k=1), Sampling())
+# Longer prompts find few new kernels, and are too long to notice one.
+VENDOR_LENGTHS = tuple(round(VENDOR_TOKENS * 4 ** (step / 48)) for step in range(49))
 
 
 def why_no_warm_up(plan: Plan) -> str | None:
@@ -100,15 +102,27 @@ def warm_up(rounds: Rounds, progress: bool) -> None:
             load_ahead(launches[card], card, progress)
     # These passes would take a stage on the CPU minutes.
     if set(plan.devices) == cards.keys():
-        prepare_graphs(rounds, cards[plan.device], partial(tqdm, leave=False, disable=None if progress else True))
+        prepare_graphs(rounds, partial(tqdm, leave=False, disable=None if progress else True))
 
 
-def prepare_graphs(rounds: Rounds, card: Card, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
-    # The vendor's library starts at its first product.
-    vendor = [length for length in TOKEN_BUCKETS if prefers_vendor_gemm(card, length)][:1]
+def _load_vendor_kernels(runner: Runner) -> None:
+    """cuBLAS picks one of a hundred kernels by a product's exact size, and takes 3 ms to load each at its first use."""
+    network, longest = runner.network, min(runner.micro_batch, runner.plan.context)
+    layers = [*network.layers, *(network.head.layers if network.head else ())]
+    matrices = {(w.device, *w.shape) for w in weights_of([layer.block for layer in layers]) if len(w.shape) == 2}
+    lengths = sorted({min(length, longest) for length in VENDOR_LENGTHS}, reverse=True)
+    for device, rows, columns in matrices:
+        if prefers_vendor_gemm(describe(device), lengths[0], rows * columns):
+            x, w = (torch.empty((count, columns), dtype=torch.bfloat16, device=device) for count in (lengths[0], rows))
+            for length in lengths:
+                torch.mm(x[:length], w.T)
+
+
+def prepare_graphs(rounds: Rounds, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
+    _load_vendor_kernels(rounds.runner)
     for graphs in rounds.runner.all_graphs():
         graphs.warming = True
-    for action in bar([*_reads(rounds, vendor), *_graph_passes(rounds)], "Capturing graphs"):
+    for action in bar(list(_graph_passes(rounds)), "Capturing graphs"):
         action()
     for graphs in rounds.runner.all_graphs():
         graphs.warming = False

@@ -41,19 +41,19 @@ def has_wgmma() -> bool:
 
 
 @triton.jit
-def await_inputs(ADMIT: tl.constexpr = True) -> None:
-    """Comes before a kernel's first load. On Hopper a kernel starts before the previous one ends, and waits here."""
-    if overlaps():
-        gdc_wait()
-        if ADMIT:
-            gdc_launch_dependents()
-
-
-@triton.jit
 def admit_next() -> None:
     """Let the next kernel start. Its programs take the first free places, so a long kernel calls this near its end."""
     if overlaps():
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(ADMIT: tl.constexpr = True) -> None:
+    """Comes before a kernel's first load. On Hopper a kernel starts before the previous one ends, and waits here."""
+    if overlaps():
+        gdc_wait()
+    if ADMIT:
+        admit_next()
 
 
 @triton.jit
