@@ -1,5 +1,6 @@
 """The one place where kernels are launched, so that launches can also be recorded and compiled ahead."""
 
+import dis
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime.jit import JITCallable
 
 from tritonkern.runtime.card import Card, describe
 from tritonkern.runtime.starting import start
@@ -49,8 +51,22 @@ def card_of(tensor: Tensor) -> Card:
     return card_at(tensor.device)
 
 
+def _hash_callees_first(function: Any) -> object:
+    """Triton 3.6 gives a kernel another key in the disk cache if a function that it calls has been hashed before.
+
+    Without one order, a program that calls its ops in a new order would compile them all again.
+    """
+    names = (each.argval for each in dis.get_instructions(function.fn) if each.opname == "LOAD_GLOBAL")
+    for callee in map(function.fn.__globals__.get, names):
+        if isinstance(callee, JITCallable) and callee.hash is None and callee is not function:
+            _hash_callees_first(callee)
+    return function.cache_key
+
+
 def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` over `grid`, which may be empty. The kernel must call `await_inputs()` before it loads."""
+    if getattr(kernel, "hash", "interpreted") is None:
+        _hash_callees_first(kernel)
     options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True

@@ -1,0 +1,23 @@
+"""A compiled kernel must be found again by the next process."""
+
+import os
+
+import torch
+
+from tests.processes import run_without_interpreter
+from tritonkern.proving.cases import TINY
+from tritonkern.proving.op_checks import all_cases
+from tritonkern.runtime.card import CARDS
+
+
+def test_a_kernel_s_key_does_not_depend_on_the_kernels_used_before_it():
+    """The interpreter's kernels have no key, so this runs the file's last lines in new processes."""
+    forwards, backwards = (run_without_interpreter(__file__, STEP=step) for step in ("1", "-1"))
+    assert "multiply_tiles" in forwards.stdout, forwards.stderr
+    assert forwards.stdout == backwards.stdout
+
+
+if __name__ == "__main__":
+    cases = list(all_cases(torch.device("meta"), TINY, False))[:: int(os.environ["STEP"])]
+    kernels = [launch.kernel for case in cases for launch in case.launches(CARDS["gfx90a"])]
+    print(sorted({(kernel.__name__, kernel.cache_key) for kernel in kernels}))
