@@ -9,7 +9,7 @@ from torch import Tensor
 from tritonkern.matmul.places import count_token_tiles, locate, slots_at, sources_of
 from tritonkern.matmul.rows import MAX_NORM
 from tritonkern.matmul.stream_k import contributors, divide
-from tritonkern.runtime.primitives import activate, await_inputs, narrow
+from tritonkern.runtime.primitives import activate, await_inputs, narrow, overlaps
 
 
 class Hidden(NamedTuple):
@@ -64,7 +64,12 @@ def finish(
         tl.store(out_scales + slot, bound, filled)
     if gates is not None:
         total *= tl.load(gates + place, mask, other=0.0).to(tl.float32)
-    tl.store(out + place, narrow(tl.where(expert < 0, 0.0, total), out.dtype.element_ty), mask)
+    if overlaps():  # there a select costs three instructions for each value; on AMD, the branch would cost registers
+        tl.store(out + place, narrow(total, out.dtype.element_ty), mask & (expert >= 0))
+        if expert < 0:
+            tl.store(out + place, 0.0, mask)
+    else:
+        tl.store(out + place, narrow(tl.where(expert < 0, 0.0, total), out.dtype.element_ty), mask)
 
 
 @triton.jit

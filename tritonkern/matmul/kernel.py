@@ -58,7 +58,6 @@ def multiply_tiles(
     """
     order, table, _ = routes
     ONE_TILE: tl.constexpr = overlaps() and table is None and not STREAMED  # it can be found before the inputs come
-    HURRIED: tl.constexpr = overlaps() and SLICES > 0  # a short kernel, with registers to spare for loading early
     if not ONE_TILE:
         await_inputs(False)
     program, steps, panels = tl.program_id(0), tl.cdiv(columns, DEPTH), tl.cdiv(rows, PANEL)
@@ -88,16 +87,17 @@ def multiply_tiles(
         filled = begin + token < end
         # For so few tokens, a mask costs more than reading the last one again.
         read = tl.full((TOKENS,), True, tl.int1) if TOKENS == 1 or (ONE_TILE and TOKENS == 8) else filled
-        source = sources_of(routes, slots_at(order, begin + token, end), share)
+        slot = slots_at(order, begin + token, end)
+        source = sources_of(routes, slot, share)
         if ONE_TILE:
-            if HURRIED:
+            if SLICES > 0:
                 if ahead > 0 and first_step == 0:
                     for i in tl.static_range((ROWS + PANEL - 1) // PANEL):
                         prefetch(weight, tl.minimum(panel + i, panels - 1), ahead)
             await_inputs(False)
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
-        scale = scales_of(result, source) if HURRIED else None
+        scale = scales_of(result, source) if overlaps() else None  # AMD has no registers to hold it through the loop
         total = accumulate(
             at, x, blocks, source, read, slots // share, first_step, end_step, parts,
             LAYOUT, DEPTH, TAIL, STAGES, SLICES, ALONE,
@@ -107,7 +107,9 @@ def multiply_tiles(
             place = partial_sums(partials, program + shared if STREAMED else program, token, ROWS, TOKENS)
             tl.store(place, total, filled[None, :])
         else:
-            row, slot = row_tile * ROWS + tl.arange(0, ROWS), slots_at(order, begin + token, end)
+            row = row_tile * ROWS + tl.arange(0, ROWS)
+            if not overlaps():  # nor the slots
+                slot = slots_at(order, begin + token, end)
             finish(total, scale, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
 
 
