@@ -50,7 +50,7 @@ def _launch(
     launch(
         ffn_activation_kernel, card, (tokens,), values, scales, *inputs,
         *(0 if each is None else each.stride(0) for each in inputs),
-        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(card, padded),
+        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(card, width),
     )  # fmt: skip
 
 

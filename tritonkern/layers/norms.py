@@ -67,7 +67,7 @@ def _launch_add_rms_norm(
     card, padded = card_of(residual), ceil_pow2(width)
     launch(
         add_rms_norm_kernel, card, (tokens,), values, scales, residual, first, second, weight, branch_scale, eps,
-        WIDTH=width, PADDED=padded, num_warps=row_warps(card, padded),
+        WIDTH=width, PADDED=padded, num_warps=row_warps(card, width),
     )  # fmt: skip
 
 
@@ -134,7 +134,7 @@ def _launch_gated_group_norm(
     launch(
         gated_group_norm_kernel, card, (len(x),), values, scales, x, gate, weight, x.stride(0), gate.stride(0), eps,
         GROUPS=groups, SIZE=size, PADDED_GROUPS=ceil_pow2(groups), PADDED_SIZE=ceil_pow2(size),
-        GATE_FIRST=gate_first, num_warps=row_warps(card, ceil_pow2(groups) * ceil_pow2(size)),
+        GATE_FIRST=gate_first, num_warps=row_warps(card, groups * ceil_pow2(size)),
     )  # fmt: skip
 
 

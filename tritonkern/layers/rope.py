@@ -142,7 +142,7 @@ def _launch(
         turned_q, scales, eps, length, capacity, q.stride(0), k.stride(0), v.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PADDED_HEADS=ceil_pow2(heads),
         PADDED_KV_HEADS=ceil_pow2(kv_heads), PADDED_DIM=padded_dim, PAIRS=pairs, INTERLEAVED=interleaved,
-        num_warps=row_warps(card, ceil_pow2(kv_heads if turned_q is None else heads) * padded_dim),
+        num_warps=row_warps(card, (kv_heads if turned_q is None else heads) * padded_dim),
     )  # fmt: skip
 
 

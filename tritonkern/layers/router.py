@@ -84,7 +84,7 @@ def _launch(
     launch(
         choose_experts_kernel, card, (tokens,), logits, bias, ids, weights, logits.stride(0), scale,
         EXPERTS=experts, PADDED=padded, TOP=top, SCORING=scoring, RENORMALISE=renormalise,
-        num_warps=row_warps(card, padded),
+        num_warps=row_warps(card, experts),
     )  # fmt: skip
     return ids, weights
 

@@ -9,8 +9,12 @@ MOST_SPLITS = 64
 
 
 def row_warps(card: Card, elements: int) -> int:
-    """Warps for a program that holds a whole row: 16 elements a thread, up to the 1,024 threads of a workgroup."""
-    return min(max(elements // (16 * card.wave), 1), 1024 // card.wave)
+    """Warps for a program that holds a whole row: 16 elements a thread, up to the 1,024 threads of a workgroup.
+
+    Hopper has the registers to round down to a power of two, and is faster so.
+    """
+    rounded = ceil_pow2(elements + 1) // 2 if card.family == "hopper" else ceil_pow2(elements)
+    return min(max(rounded // (16 * card.wave), 1), 1024 // card.wave)
 
 
 class AttentionTile(NamedTuple):

@@ -129,7 +129,8 @@ def _constants(
     shape |= {"ACTIVATION": activation, "POWER": power}
     loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "ALONE": tile.resident == 1}
     loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
-    return shape | loop | tile.options(card, integers), shape | {"BLOCK": min(SUM_TOKENS, tile.tokens)}
+    adding = {"BLOCK": min(SUM_TOKENS, tile.tokens), "num_warps": 1 if tile.rows <= 16 else 4}
+    return shape | loop | tile.options(card, integers), shape | adding
 
 
 def multiply(

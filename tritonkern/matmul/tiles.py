@@ -150,7 +150,7 @@ def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, 
     tile = tile._replace(ahead=min(ahead, SHARES))
     if tile.tokens == 1 and per_unit == ONE_TOKEN_RESIDENTS + 1 and layout.kind == "integer":
         return tile._replace(registers=64)  # they then make one wave
-    deeper = is_plain and product.columns >= 4096 and (tile.tokens == 8 or (tile.tokens == 1 and spills_over))
+    deeper = is_plain and product.columns >= 4096 and tile.tokens == (1 if spills_over else 8)
     return tile._replace(stages=tile.stages + deeper)
 
 
