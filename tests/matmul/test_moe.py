@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import tritonkern as tk
 from tests.matmul.cases import DTYPES, NAMES, assert_within, check_routed, random_ids, weight
-from tritonkern.matmul import routing
+from tritonkern.matmul import moe, routing
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.launch import card_of
@@ -42,6 +42,14 @@ def test_one_token_needs_no_sort(dtype, stream_k, device):
     ids = torch.tensor([[2, -1, 0, 2, 3, torch.iinfo(dtype).max, torch.iinfo(dtype).min]], dtype=dtype, device=device)
     assert routing.route(card_of(ids), ids, 3, 8).order is None
     check_routed("Q4_K", 3, 64, torch.randn(1, 1024, device=device).half(), ids, stream_k=stream_k)
+
+
+@pytest.mark.parametrize("per_slot", [False, True])
+def test_several_tokens_can_go_unsorted(per_slot, monkeypatch, device):
+    x, ids = torch.randn(3, *[2] * per_slot, 256, device=device).half(), random_ids(3, 3, 2, device) - 1
+    monkeypatch.setattr(moe, "goes_singly", lambda card, product: True)
+    assert routing.route(card_of(ids), ids, 2, 1).order is None
+    check_routed("Q4_K", 2, 64, x, ids)
 
 
 @pytest.mark.parametrize("kind", NAMES)
@@ -138,10 +146,11 @@ def test_a_token_s_bits_do_not_depend_on_its_batch(stream_k, device):
 
 @large
 @pytest.mark.parametrize("kind", ["Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "IQ3_S", "BF16"])
-@pytest.mark.parametrize(("rows", "columns"), [(2048, 768), (1024, 1280)])
-def test_experts_with_few_strands_are_right_and_batch_invariant(kind, rows, columns, device):
-    x, ids = torch.randn(64, columns, device=device).half(), random_ids(64, 4, 2, device)
-    whole, (w, _) = check_routed(kind, 4, rows, x, ids), weight(kind, (4, rows, columns), device)
+@pytest.mark.parametrize(("experts", "rows", "columns"), [(16, 2048, 768), (4, 1024, 1280)])
+def test_experts_with_few_strands_are_right_and_batch_invariant(kind, experts, rows, columns, device):
+    x, ids = torch.randn(64, columns, device=device).half(), random_ids(64, experts, 2, device)
+    ids[5, 1] = -1
+    whole, (w, _) = check_routed(kind, experts, rows, x, ids), weight(kind, (experts, rows, columns), device)
     for count in 1, 8:
         assert torch.equal(tk.moe_matmul(x[:count], w, ids[:count]), whole[:count])
 

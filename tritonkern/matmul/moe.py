@@ -13,7 +13,7 @@ from tritonkern.matmul.kernel import multiply
 from tritonkern.matmul.routing import MAX_EXPERTS, Routes, route
 from tritonkern.matmul.rows import Operand, Rows, prepare
 from tritonkern.matmul.stream_k import setting
-from tritonkern.matmul.tiles import DECODE_TOKENS, Product, choose, path_of
+from tritonkern.matmul.tiles import DECODE_TOKENS, Product, choose, goes_singly, path_of
 from tritonkern.quant import dequantize
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import matmul as ref
@@ -31,7 +31,7 @@ class _Routed:
     def __init__(self, ids: Tensor, experts: int, stream_k: bool | None, path: str = "f16") -> None:
         self.card, self.ids, self.slots, self.stream_k = card_of(ids), ids, ids.numel(), setting(stream_k)
         self.experts, self.path = experts, path
-        self.routes: Routes | None = None
+        self.routes: dict[int, Routes] = {}
 
     def product(
         self,
@@ -45,8 +45,10 @@ class _Routed:
         product = Product(len(self.ids), self.ids.shape[1], self.experts, rows, x.values.shape[1], self.path)
         tile, split = choose(self.card, product, self.stream_k, ggml_type)
         out = data.new_empty((self.slots, rows), dtype=dtype)
-        self.routes = self.routes or route(self.card, self.ids, self.experts, tile.tokens)
-        multiply(self.card, x, data, ggml_type, out, tile, split, self.routes, hidden)
+        slots = 1 if goes_singly(self.card, product) else tile.tokens  # a tuned tile is wider
+        if slots not in self.routes:
+            self.routes[slots] = route(self.card, self.ids, self.experts, slots)
+        multiply(self.card, x, data, ggml_type, out, tile, split, self.routes[slots], hidden)
         return out
 
 

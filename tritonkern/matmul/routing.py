@@ -140,7 +140,7 @@ def place_slots(
 def route(card: Card, expert_ids: Tensor, experts: int, tile: int) -> Routes:
     """Routes for tiles of `tile` slots. Slot t * top + i is choice i of token t."""
     ids, slots = expert_ids.contiguous(), expert_ids.numel()
-    if len(expert_ids) == 1:  # one token's experts differ, so sorting would bring no slots together
+    if tile == 1 or len(expert_ids) == 1:  # sorting would bring no slots together: one token's experts differ
         return Routes(None, ids, slots)
     max_tiles = min(slots, slots // tile + experts + 1)
     order, table = ids.new_empty(slots, dtype=torch.int32), ids.new_empty(1 + 3 * max_tiles, dtype=torch.int32)

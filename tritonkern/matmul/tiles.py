@@ -140,6 +140,14 @@ def _halving_pays(card: Card, product: Product) -> bool:
     return panels > card.units and saved * product.columns >= 3000
 
 
+def goes_singly(card: Card, product: Product) -> bool:
+    """Whether each slot has a tile of its own. Few small experts are read again from the cache sooner than sorted."""
+    if card.family != "hopper" or product.tokens > DECODE_TOKENS or product.path != "f16":
+        return False
+    weights = ceil_pow2(product.tokens) * product.top * product.rows * product.columns
+    return product.tokens == 1 or (product.experts > 0 and weights <= 1 << 27)
+
+
 def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, is_plain: bool) -> Tile:
     """How far a dense tile reads ahead on Hopper. A last wave of few programs needs more of each one in flight."""
     panels = ceil_div(product.rows, PANEL)
@@ -169,7 +177,7 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
     parts = 2 if stream_k or (may_share and strands == 8 and _halving_pays(card, product)) else 1
     slices = strands // parts
     fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
-    tokens = 1 if hopper and product.tokens == 1 else min(max(ceil_pow2(wanted), fewest), most, 128 // slices)
+    tokens = 1 if goes_singly(card, product) else min(max(ceil_pow2(wanted), fewest), most, 128 // slices)
     rows = _decode_rows(card, product, tokens, slices, layout.kind)
     tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices)
     if hopper and not product.experts:
@@ -231,7 +239,7 @@ def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tu
 
 
 def default_choice(card: Card, product: Product, stream_k: bool | None, ggml_type: int) -> tuple[Tile, Split]:
-    """A routed tile's `tokens` does not depend on the weight, so several weights can share routes."""
+    """A routed tile's `tokens` does not depend on the format, so a block's weights can share routes."""
     return (_decode if product.tokens <= DECODE_TOKENS else _prefill)(card, product, stream_k, layout_of(ggml_type))
 
 
