@@ -158,8 +158,9 @@ def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, 
     tile = tile._replace(ahead=min(ahead, SHARES))
     if tile.tokens == 1 and per_unit == ONE_TOKEN_RESIDENTS + 1 and layout.kind == "integer":
         return tile._replace(registers=64)  # they then make one wave
-    deeper = is_plain and product.columns >= 4096 and tile.tokens == (1 if spills_over else 8)
-    return tile._replace(stages=tile.stages + deeper)
+    # With 8 tokens, another stage leaves shared memory for fewer programs.
+    deeper = {1: spills_over, 8: per_unit < 3 or (product.columns >= 8192 and not spills_over)}.get(tile.tokens, False)
+    return tile._replace(stages=tile.stages + (deeper and is_plain and product.columns >= 4096))
 
 
 def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:

@@ -116,6 +116,8 @@ def _load_vendor_kernels(runner: Runner) -> None:
             x, w = (torch.empty((count, columns), dtype=torch.bfloat16, device=device) for count in (lengths[0], rows))
             for length in lengths:
                 torch.mm(x[:length], w.T)
+            del x, w
+            torch.cuda.empty_cache()  # the next shape may not fit these blocks
 
 
 def prepare_graphs(rounds: Rounds, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
