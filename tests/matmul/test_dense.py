@@ -137,6 +137,7 @@ def test_views_give_the_bits_of_a_packed_copy(dtype, device):
         pytest.param("Q8_0", 17, 4096, None, marks=large),
         pytest.param("Q4_K", 17408, 5120, None, marks=large),
         pytest.param("Q4_K", 5120, 17408, None, marks=large),
+        pytest.param("Q6_K", 16480, 4096, None, marks=large),
         pytest.param("Q5_0", 2688, 4128, None, marks=large),
         pytest.param("Q4_K", 1024, 4096, "q8_1", marks=large),
     ],
