@@ -120,16 +120,21 @@ def _decode_rows(card: Card, product: Product, tokens: int, slices: int, kind: s
     return 32 if per_unit >= (64 if product.experts else 30 if token_tiles > 1 else 496) else 16
 
 
-def _strands(card: Card, product: Product, stream_k: bool | None, is_plain: bool) -> int:
+def _is_plain(layout: Layout) -> bool:
+    """Floats and grids have other orders of columns, and need more shared memory."""
+    return layout.kind not in ("float", "grid")
+
+
+def _strands(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> int:
     """How many sums take the columns in turns of STRAND. It does not depend on the tokens, so neither do the bits."""
     if stream_k:
         return 8
     if card.family != "hopper":
         return 4
     if product.experts:  # many short rows fill the card as they are
-        if product.rows < 1024 or product.columns > (3072 if is_plain else 768):
+        if product.rows < 1024 or product.columns > (3072 if _is_plain(layout) else 768):
             return 4
-        return 1 if is_plain and product.rows >= 2048 and product.columns <= 1024 else 2
+        return 1 if _is_plain(layout) and product.rows >= 2048 and product.columns <= 1024 else 2
     return 8 if product.rows <= 3 * PANEL * card.units and product.columns >= 4096 else 4
 
 
@@ -148,7 +153,7 @@ def goes_singly(card: Card, product: Product) -> bool:
     return product.tokens == 1 or (product.experts > 0 and weights <= 1 << 27)
 
 
-def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, is_plain: bool) -> Tile:
+def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile) -> Tile:
     """How far a dense tile reads ahead on Hopper. A last wave of few programs needs more of each one in flight."""
     panels = ceil_div(product.rows, PANEL)
     per_unit = ceil_div(panels, card.units)
@@ -158,9 +163,13 @@ def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile, 
     tile = tile._replace(ahead=min(ahead, SHARES))
     if tile.tokens == 1 and per_unit == ONE_TOKEN_RESIDENTS + 1 and layout.kind == "integer":
         return tile._replace(registers=64)  # they then make one wave
-    # With 8 tokens, another stage leaves shared memory for fewer programs.
-    deeper = {1: spills_over, 8: per_unit < 3 or (product.columns >= 8192 and not spills_over)}.get(tile.tokens, False)
-    return tile._replace(stages=tile.stages + (deeper and is_plain and product.columns >= 4096))
+    if not _is_plain(layout) or product.columns < 4096:
+        return tile
+    if spills_over:
+        deeper = tile.tokens == 1
+    else:  # with 8 tokens, another stage leaves shared memory for fewer programs
+        deeper = tile.tokens == 8 and (per_unit < 3 or product.columns >= 8192)
+    return tile._replace(stages=tile.stages + deeper)
 
 
 def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
@@ -168,12 +177,11 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
     if product.path != "f16":
         tile = _OTHER_PATHS[product.path]._replace(tokens=16)
         return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
-    is_plain = layout.kind not in ("float", "grid")  # those have other orders of columns, and need more shared memory
     hopper, wanted = card.family == "hopper", product.bucket.per_expert
-    strands = _strands(card, product, stream_k, is_plain)
+    strands = _strands(card, product, stream_k, layout)
     may_share = hopper and not product.experts and stream_k is not False
     # wgmma shares the tokens among four warps, and gives the bits that mma does for columns in their own order.
-    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and is_plain:
+    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and _is_plain(layout):
         return Tile(wanted, 64, STRAND, 4, 3, resident=3), Split(parts=strands)
     parts = 2 if stream_k or (may_share and strands == 8 and _halving_pays(card, product)) else 1
     slices = strands // parts
@@ -182,7 +190,7 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
     rows = _decode_rows(card, product, tokens, slices, layout.kind)
     tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices)
     if hopper and not product.experts:
-        tile = _with_prefetching(card, product, layout, tile, is_plain)
+        tile = _with_prefetching(card, product, layout, tile)
     if card.family == "rdna" and layout.kind == "grid":  # a slice's table lookups would spill
         tile = Tile(tokens, 64, 128, 4, 1, resident=4, run=1)
     return tile, Split(parts=parts if parts > 1 else 0)
@@ -193,12 +201,11 @@ def _prefill_tile(card: Card, product: Product) -> Tile:
         tile = _OTHER_PATHS[product.path]
         return Tile(128, 64, 32, 4, 6, 2) if card.family == "hopper" and product.path == "q8_1" else tile
     if card.family == "hopper" and not product.experts:
-        if product.bucket.tokens * product.rows * product.columns <= 1 << 30:
+        weights = product.rows * product.columns
+        if product.bucket.tokens * weights <= 1 << 30:
             return Tile(64, 64, 64, 4, 5, 3)
         if product.tokens <= 128:
-            return (
-                Tile(128, 128, 64, 8, 4, 1) if product.rows * product.columns < 1 << 25 else Tile(128, 128, 64, 4, 4, 2)
-            )
+            return Tile(128, 128, 64, 8, 4, 1) if weights < 1 << 25 else Tile(128, 128, 64, 4, 4, 2)
     # Experts get more or fewer slots than their mean, by about its square root.
     usual = product.per_expert + (1.5 * product.per_expert**0.5 if product.experts else 0)
     tiles = _PREFILL[card.family]

@@ -83,7 +83,7 @@ def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iter
                 yield from (case(w, tokens, stream_k=True), case(w, tokens, stream_k=False))
                 if FORMATS[ggml_type].kind not in quant.FLOAT_KINDS:
                     yield case(w, tokens, activations="q8_1")
-            yield case(routed, 2)  # the fewest tokens that are sorted
+            yield case(routed, 2)  # the fewest tokens that AMD sorts
             yield case(inputs.weight(ggml_type, FEW_ROWS - 16, sizes.dense[1]), sizes.tokens)
             yield from _expansions(inputs, dense)
     yield from _blocks(inputs, sizes)
