@@ -15,10 +15,14 @@ BYTES_AT_ONCE = 1 << 20
 
 
 def round_to_q8_1(x: Tensor) -> Tensor:
-    """Round each block of 32 to a multiple of its largest magnitude over 127."""
+    """Round each block of 32 to a multiple of its largest magnitude over 127, but keep the sum of each half.
+
+    A weight's minimum multiplies that sum, which is stored beside the rounded values.
+    """
     blocks = x.unflatten(-1, (-1, 32))
     step = blocks.abs().amax(-1, keepdim=True) / 127
-    return torch.where(step == 0, 0, (blocks / step).round() * step).flatten(-2)
+    errors = (torch.where(step == 0, 0, (blocks / step).round() * step) - blocks).unflatten(-1, (2, 16))
+    return x + (errors - errors.mean(-1, keepdim=True)).flatten(-3)
 
 
 def matmul(x: Tensor, w: Blocks, activations: str | None = None) -> Tensor:

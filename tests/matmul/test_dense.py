@@ -36,9 +36,30 @@ def test_every_format(kind, tokens, device):
     check_dense(kind, 72, torch.randn(tokens, columns, device=device).half())
 
 
+@pytest.mark.parametrize("tokens", [3, pytest.param(300, marks=large)])
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_every_format_on_the_integer_path(kind, device):
-    check_dense(kind, 128, torch.randn(3, 256, device=device), activations="q8_1")
+def test_every_format_on_the_integer_path(kind, tokens, device):
+    columns = {32: 160, 256: 256}[format_of(kind).block_weights] * (3 if device.type == "cuda" else 1)
+    check_dense(kind, 72, torch.randn(tokens, columns, device=device), activations="q8_1")
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q5_K"])
+def test_large_minimums_do_not_multiply_the_rounding_of_activations(kind, device):
+    """Such an error comes from few sums, so it is far above its average in some row of many."""
+    check_dense(kind, 64, torch.randn(300, 256, device=device), activations="q8_1")
+    (_, stored), x = weight(kind, (64, 256), "cpu"), torch.randn(3000, 256)
+    assert_within(ref.matmul(x, stored, "q8_1"), ref.matmul(x.double(), stored), torch.float32, "matmul_q8_1")
+
+
+@pytest.mark.parametrize("split", [Split(), Split(parts=2), Split(parts=4), Split(programs=3)])
+@pytest.mark.parametrize("depth", [32, 128])
+@pytest.mark.parametrize(("kind", "columns"), [("Q5_1", 1184), ("Q2_K", 1280)])
+def test_programs_that_share_integer_tiles_add_each_offset_once(kind, columns, depth, split, device):
+    """The inputs have a mean, so that offsets matter, and whole levels, so that little else is rounded."""
+    (w, stored), x = weight(kind, (64, columns), device), torch.randint(-40, 127, (5, columns), device=device).float()
+    x[:, ::32], out, card = 127, x.new_empty(5, 64), card_of(x)
+    multiply(card, prepare(Rows(x, None), card, "q8_1"), w.data, w.ggml_type, out, Tile(16, 64, depth, 4, 2, 1), split)
+    assert_within(out, ref.matmul(x.double(), stored), torch.float32)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 32), (130, 32), (1, 576), (130, 576), (64, 1856), (64, 2688)])
@@ -139,7 +160,11 @@ def test_views_give_the_bits_of_a_packed_copy(dtype, device):
         pytest.param("Q4_K", 5120, 17408, None, marks=large),
         pytest.param("Q6_K", 16480, 4096, None, marks=large),
         pytest.param("Q5_0", 2688, 4128, None, marks=large),
+        pytest.param("Q8_0", 1024, 2560, None, marks=large),
+        pytest.param("Q8_0", 2048, 4096, None, marks=large),
+        pytest.param("Q5_0", 26000, 1056, None, marks=large),
         pytest.param("Q4_K", 1024, 4096, "q8_1", marks=large),
+        pytest.param("Q6_K", 1024, 4096, "q8_1", marks=large),
     ],
 )
 def test_a_row_s_bits_do_not_depend_on_its_batch(kind, rows, columns, activations, stream_k, device):
@@ -160,14 +185,15 @@ def test_every_format_is_batch_invariant_across_tiles(kind, device):
 
 
 @pytest.mark.parametrize("strands", [4, 8])
-def test_slices_and_parts_add_up_in_one_order(strands, device):
+def test_slices_parts_and_turns_add_up_in_one_order(strands, device):
     (w, _), x = weight("Q4_K", (64, 1280), device), torch.randn(16, 1280, device=device).half()
-    outs = torch.empty(3, 16, 64, device=device)
-    for out, rows, slices in zip(outs, (8, 16, 16), (strands, strands // 2, 1), strict=True):
-        tile, split = Tile(16, rows, 128 * slices, slices, 2, 1, slices), Split(parts=strands // slices)
+    tiles = [Tile(16, rows, 128 * n, n, 2, 1, n) for rows, n in ((8, strands), (16, strands // 2), (16, 1))]
+    tiles += [tiles[-1]._replace(strands=in_turn) for in_turn in (2, 4)]
+    outs = torch.empty(len(tiles), 16, 64, device=device)
+    for out, tile in zip(outs, tiles, strict=True):
+        split = Split(parts=strands // (tile.slices * tile.strands))
         multiply(card_of(x), Operand(x, None, None), w.data, w.ggml_type, out, tile, split)
-    assert torch.equal(outs[0], outs[1])
-    assert torch.equal(outs[0], outs[2])
+    assert torch.equal(outs, outs[:1].expand_as(outs))
 
 
 @large

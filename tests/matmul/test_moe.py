@@ -65,10 +65,11 @@ def test_shared_and_per_slot_inputs(tokens, per_slot, stream_k, device):
     check_routed("Q5_0", 5, 70, x, random_ids(tokens, 5, 2, device), stream_k=stream_k)
 
 
+@pytest.mark.parametrize("tokens", [9, 70])
 @pytest.mark.parametrize(("rows", "activations"), [(128, "q8_1"), (5, None)])
-def test_integer_and_float32_paths(rows, activations, device):
-    x = torch.randn(9, 256, device=device)
-    check_routed("Q4_K", 3, rows, x, random_ids(9, 3, 2, device), activations=activations)
+def test_integer_and_float32_paths(rows, activations, tokens, device):
+    x = torch.randn(tokens, 256, device=device)
+    check_routed("Q4_K", 3, rows, x, random_ids(tokens, 3, 2, device), activations=activations)
 
 
 @pytest.mark.parametrize("tokens", [4, 150])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tritonkern
+from tests.matmul.cases import QUANTIZED
 from tests.model.variants import resized
 from tritonkern.proving.inspection import TARGET_FORMATS
 from tritonkern.ref.formats import FORMATS
@@ -69,7 +70,8 @@ def test_every_format_and_path_is_in_the_sample(rows):
     for op, role in ("matmul", "prefill-matmul"), ("moe_matmul", "prefill-matmul"), ("matmul", "decode-matmul"):
         formats = {row["format"] for row in rows if row["role"] == role and f": {op} " in row["name"]}
         assert formats == {each.name for each in FORMATS}, (op, role)
-    assert {"q8_1-matmul", "float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
+    assert {row["format"] for row in rows if row["role"] == "q8_1-matmul"} == set(QUANTIZED)
+    assert {"float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
 
 
 def test_nothing_spills(rows):

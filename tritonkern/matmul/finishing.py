@@ -103,7 +103,9 @@ def sum_partials(
     BLOCK: tl.constexpr,
 ) -> None:
     """Finish BLOCK slots of one shared tile. Up to eight parts are added pairwise, as a tile's slices are."""
-    await_inputs()
+    EARLY: tl.constexpr = overlaps() and routes[1] is None  # the tile can be found before the parts come
+    if not EARLY:
+        await_inputs()
     SIZE: tl.constexpr = ROWS * TOKENS
     shared, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token_tiles, row_tiles = count_token_tiles(routes, slots, TOKENS), tl.cdiv(rows, ROWS)
@@ -116,6 +118,8 @@ def sum_partials(
     if tile < token_tiles * row_tiles:
         row_tile, expert, begin, end = locate(tile, token_tiles, row_tiles, routes, slots, TOKENS)
         filled, slot = begin + token < end, slots_at(routes[0], begin + token, end)
+        if EARLY:
+            await_inputs()
         scales, total = scales_of(result, sources_of(routes, slot, share)), tl.zeros((ROWS, BLOCK), tl.float32)
         for batch in range(first, last, 4):  # four loads in flight
             part, left = partial_sums(partials, batch, token, ROWS, TOKENS), last - batch

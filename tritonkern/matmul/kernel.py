@@ -29,7 +29,7 @@ SUM_TOKENS = 8
 def multiply_tiles(
     weight: tl.tuple,
     x: tl.tensor,
-    blocks: tl.tensor,
+    blocks: tl.tuple,
     result: tl.tuple,
     partials: tl.tensor,
     routes: tl.tuple,
@@ -51,6 +51,8 @@ def multiply_tiles(
     SLICES: tl.constexpr,
     RUN: tl.constexpr,
     ALONE: tl.constexpr,
+    STRANDS: tl.constexpr,
+    PREFETCHES: tl.constexpr,
 ) -> None:
     """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes.
 
@@ -85,22 +87,20 @@ def multiply_tiles(
         inside = tl.minimum(run // PANEL, panels - 1 - panel)
         at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, run % PANEL, columns, RUN)
         filled = begin + token < end
-        # For so few tokens, a mask costs more than reading the last one again.
-        read = tl.full((TOKENS,), True, tl.int1) if TOKENS == 1 or (ONE_TILE and TOKENS == 8) else filled
+        read = tl.full((1,), True, tl.int1) if TOKENS == 1 else filled  # repeats of the last row would queue for it
         slot = slots_at(order, begin + token, end)
         source = sources_of(routes, slot, share)
         if ONE_TILE:
-            if SLICES > 0:
-                if ahead > 0 and first_step == 0:
-                    for i in tl.static_range((ROWS + PANEL - 1) // PANEL):
-                        prefetch(weight, tl.minimum(panel + i, panels - 1), ahead)
+            if PREFETCHES and first_step == 0:
+                for i in tl.static_range((ROWS + PANEL - 1) // PANEL):
+                    prefetch(weight, tl.minimum(panel + i, panels - 1), ahead)
             await_inputs(False)
         if table is not None:
             end_step = tl.where(expert < 0, first_step + 1, end_step)
         scale = scales_of(result, source) if overlaps() else None  # AMD has no registers to hold it through the loop
         total = accumulate(
             at, x, blocks, source, read, slots // share, first_step, end_step, parts,
-            LAYOUT, DEPTH, TAIL, STAGES, SLICES, ALONE,
+            LAYOUT, DEPTH, TAIL, STAGES, SLICES, ALONE, STRANDS,
         )  # fmt: skip
         admit_next()
         if partials is not None and (turn >= rounds if STREAMED else True):
@@ -128,8 +128,9 @@ def _constants(
     shape: dict[str, Any] = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
     shape |= {"ACTIVATION": activation, "POWER": power}
     loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "ALONE": tile.resident == 1}
+    loop |= {"STRANDS": tile.strands, "PREFETCHES": tile.ahead > 0}
     loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
-    adding = {"BLOCK": min(SUM_TOKENS, tile.tokens), "num_warps": 1 if tile.rows <= 16 else 4}
+    adding = {"BLOCK": min(SUM_TOKENS, tile.tokens), "num_warps": tile.summing_warps(card)}
     return shape | loop | tile.options(card, integers), shape | adding
 
 

@@ -6,68 +6,27 @@ Weights are the left operand, so they go from their packed words to the matrix i
 import triton
 import triton.language as tl
 
+from tritonkern.matmul.integer import add_codes, offset_products
 from tritonkern.matmul.slices import add_slices, pin_order, sliced_operands
-from tritonkern.quant.decode import byte_codes, exact_weights, half_weights, scales
-from tritonkern.quant.reading import counting, normalising_factors
-from tritonkern.runtime.primitives import dot, fma, has_wgmma
-
-BIAS = tl.constexpr(1.5 * 2**23)
-
-
-@triton.jit
-def _biased_product(values: tl.tensor, inputs: tl.tensor) -> tl.tensor:
-    """BIAS + values @ inputs as float32. The integer sum starts from the bits of BIAS, so it needs no conversion."""
-    bias = tl.full((values.shape[0], inputs.shape[1]), BIAS, tl.float32).to(tl.int32, bitcast=True)
-    return tl.dot(values, inputs, bias, out_dtype=tl.int32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _integer_step(
-    total: tl.tensor,
-    at: tl.tuple,
-    start: tl.tensor,
-    factor: tl.tensor,
-    inputs: tl.tensor,
-    blocks: tl.tensor,
-    LAYOUT: tl.constexpr,
-) -> tl.tensor:
-    """32 of K in int8: total += step * (scale * (codes . inputs) + offset * sum(inputs)) for each group."""
-    step, total_inputs = tl.split(tl.load(blocks[:, None] + tl.arange(0, 2)[None, :]))
-    values = byte_codes(at, start, LAYOUT)
-    scale, minimum = scales(at, start, factor, LAYOUT, 32, False)
-    offset = scale * LAYOUT.centre - minimum
-    if LAYOUT.group == 32:
-        part = fma(_biased_product(values, inputs), scale, scale * -BIAS)
-    else:  # the instruction is 32 deep, so each group of 16 is multiplied with the other one zeroed
-        first = (counting(at, 32) // 16 - 1).to(tl.int8)[None, :]
-        low, high = tl.split(scale)
-        part = fma(_biased_product(values & first, inputs), low[:, None], (low + high)[:, None] * -BIAS)
-        part = fma(_biased_product(values & ~first, inputs), high[:, None], part)
-        if LAYOUT.has_minimum:
-            low, high = tl.split(offset)
-            part += (low - high)[:, None] * tl.sum((inputs & first.T).to(tl.float32), 0)[None, :]
-            offset = high[:, None]
-    if LAYOUT.has_minimum:
-        part = tl.fma(offset, total_inputs[None, :], part)
-    return tl.fma(part, step[None, :], total)
+from tritonkern.quant.decode import exact_weights, half_weights
+from tritonkern.quant.reading import normalising_factors
+from tritonkern.runtime.primitives import dot, has_wgmma, wait_for_products
 
 
 @triton.jit
 def _guarded_wgmma(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor, ALONE: tl.constexpr) -> tl.tensor:
-    """`dot`, without letting the next step overwrite weights that wgmma has yet to read, as Triton 3.6 does.
+    """`dot` and `wait_for_products`.
 
-    See https://github.com/triton-lang/triton/issues/9433. A program can wait for its products while others keep the
-    matrix units busy. One that is ALONE on its compute unit waits in the next step instead, and then copies its weights
-    into place. The copy is a prmt because ptxas would remove a mov.
+    A program can wait for its products while others keep the matrix units busy. One that is ALONE on its compute unit
+    waits in the next step instead, and then copies its weights into place. The copy is a prmt because ptxas would
+    remove a mov.
     """
-    WAIT: tl.constexpr = "wgmma.wait_group.sync.aligned 0; "
     if ALONE:
-        weights = tl.inline_asm_elementwise(
-            WAIT + "prmt.b32 $0, $1, 0, 0x3210;", "=r,r", (weights,), tl.float16, True, 2
-        )
+        WAIT_AND_COPY: tl.constexpr = "wgmma.wait_group.sync.aligned 0; prmt.b32 $0, $1, 0, 0x3210;"
+        weights = tl.inline_asm_elementwise(WAIT_AND_COPY, "=r,r", (weights,), tl.float16, True, 2)
     total = dot(weights, inputs, total)
     if not ALONE:
-        tl.inline_asm_elementwise(WAIT + "mov.b32 $0, 0;", "=r", (), tl.int32, False, 1)
+        wait_for_products()
     return total
 
 
@@ -75,7 +34,7 @@ def _guarded_wgmma(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor, ALON
 def accumulate(
     at: tl.tuple,
     x: tl.tensor,
-    blocks: tl.tensor,
+    blocks: tl.tuple,
     source: tl.tensor,
     filled: tl.tensor,
     sources: tl.tensor,
@@ -88,36 +47,46 @@ def accumulate(
     STAGES: tl.constexpr,
     SLICES: tl.constexpr,
     ALONE: tl.constexpr,
+    STRANDS: tl.constexpr,
 ) -> tl.tensor:
     """float32 [weight rows at `at`, rows `source` of x], over every `stride`-th step of DEPTH columns.
 
-    x has `sources` rows.
+    x has `sources` rows. With 2 or 4 STRANDS, this does the work of so many neighbouring parts in turn, and adds their
+    sums pairwise, as `sum_partials` would.
     """
     factor, columns = normalising_factors(at), at[4]
     ROWS: tl.constexpr = factor.shape[0]
     column = tl.arange(0, DEPTH)[:, None]
-    total = tl.zeros((ROWS, source.shape[0]), tl.float32)
+    zeros = tl.zeros((ROWS, source.shape[0]), tl.float32)
     if SLICES > 0:
-        total, factor = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32), pin_order(factor)
+        zeros, factor = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32), pin_order(factor)
     rows = x + source.to(tl.int64) * columns + column
-    tl.assume(first_step < end_step)  # a path around the loop makes ptxas wait after every wgmma
-    for step in tl.range(first_step, end_step, stride, num_stages=STAGES):
-        start = step * DEPTH
-        inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
-        if x.dtype.element_ty == tl.float32:
-            weights = exact_weights(at, start, LAYOUT, DEPTH, TAIL)
-            total = tl.dot(weights, inputs, total, input_precision="ieee")
-        elif blocks is None:
-            weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
-            if SLICES > 0:
-                weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
-            if has_wgmma() and SLICES == 0:
-                total = _guarded_wgmma(weights, inputs, total, ALONE)
+    pair, first_pair = zeros, zeros
+    for strand in tl.range(STRANDS, disable_licm=True):
+        total, first = zeros, first_step * STRANDS + strand
+        if blocks is not None and LAYOUT.has_minimum:
+            total = offset_products(at, factor, blocks, source, filled, sources, first, end_step, stride, LAYOUT, DEPTH)
+        tl.assume(first < end_step)  # a path around the loop makes ptxas wait after every wgmma
+        for step in tl.range(first, end_step, stride * STRANDS, num_stages=STAGES):
+            start = tl.cast(step * DEPTH, tl.int32)
+            if blocks is not None:
+                total = add_codes(total, at, start, factor, x, blocks, source, filled, sources, LAYOUT, DEPTH, TAIL)
             else:
-                total = dot(weights, inputs, total)
-        else:
-            block = blocks + 2 * (step * sources.to(tl.int64) + source)
-            total = _integer_step(total, at, start, factor, inputs, block, LAYOUT)
+                inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
+                if x.dtype.element_ty == tl.float32:
+                    total = tl.dot(exact_weights(at, start, LAYOUT, DEPTH, TAIL), inputs, total, input_precision="ieee")
+                else:
+                    weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
+                    if SLICES > 0:
+                        weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
+                    if has_wgmma() and SLICES == 0:
+                        total = _guarded_wgmma(weights, inputs, total, ALONE)
+                    else:
+                        total = dot(weights, inputs, total)
+        pair = pair + total if STRANDS > 1 else total
+        if STRANDS == 4 and strand == 1:
+            first_pair, pair = pair, zeros
+    total = first_pair + pair if STRANDS == 4 else pair
     if SLICES > 0:
         total = add_slices(total.permute(1, 2, 0))
     if x.dtype.element_ty != tl.float32:

@@ -56,7 +56,7 @@ def locate(
 
 @triton.jit
 def slots_at(order: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Places past the end repeat the last slot, so that loads need no mask."""
+    """Places past the end repeat the last slot, so that they are safe to read."""
     slot = tl.minimum(place, end - 1)
     if order is not None:
         slot = tl.load(order + slot)

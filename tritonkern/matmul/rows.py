@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonkern.matmul.integer import MEANS, SPAN, store_levels
 from tritonkern.matmul.tiles import VENDOR_TOKENS, prefers_vendor_gemm
-from tritonkern.quant.decode import word_order
+from tritonkern.quant.layout import CHUNK
 from tritonkern.runtime.card import Card
-from tritonkern.runtime.launch import card_at, ceil_pow2, launch
+from tritonkern.runtime.launch import card_at, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
 from tritonkern.runtime.registry import runs_kernels
 
@@ -91,37 +92,21 @@ def scale_rows(
 
 @triton.jit
 def quantize_rows(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tensor,
-    width: int,
-    BLOCK: tl.constexpr,
+    x: tl.tensor, levels: tl.tensor, scales: tl.tensor, blocks: tl.tuple, width: int, BLOCK: tl.constexpr
 ) -> None:
-    """int8 values, and for each block of 32 its step and its sum: blocks [width / 32, rows, 2].
-
-    A block's values are stored in the order of the weights' codes.
-    """
     await_inputs()
-    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    columns, block = tl.arange(0, BLOCK), tl.arange(0, BLOCK // 32)
+    row, rows, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
     inputs, scale = _normalise(tl.load(x + row * width + columns, columns < width, other=0.0).to(tl.float32))
-    inputs = inputs.reshape(BLOCK // 32, 32)
-    step = tl.max(tl.abs(inputs), 1) / 127
-    levels = tl.floor(inputs * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5)
-    total = tl.sum(levels, 1)
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
-    tl.store(blocks + 2 * (block * rows + row), step, block * 32 < width)
-    tl.store(blocks + 2 * (block * rows + row) + 1, total, block * 32 < width)
-    tl.store(values + row * width + columns, word_order(levels.to(tl.int8)).reshape(BLOCK), columns < width)
+    store_levels(levels, blocks, row, rows, width, inputs)
 
 
 class Operand(NamedTuple):
-    """What the main loop reads: fp16, int8 or fp32 `values`, optional `scales` for rows, and `blocks` for int8."""
+    """What the main loop reads: fp16 or fp32 `values` with optional `scales` for rows, or integer.py's int8."""
 
     values: Tensor
     scales: Tensor | None
-    blocks: Tensor | None
+    blocks: tuple[Tensor, Tensor] | None
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -139,13 +124,14 @@ def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
             return Operand(_aligned(x.values), x.scales, None)
     values = _aligned(x.floats())
     tokens, width = values.shape
-    block = max(ceil_pow2(width), 32)
+    block = max(ceil_pow2(width), CHUNK if path == "f16" else SPAN.value)
     out = values.new_empty(tokens, width, dtype=torch.float16 if path == "f16" else torch.int8)
     scales = values.new_empty(tokens, dtype=torch.float32)
     shape = {"BLOCK": block, "num_warps": min(max(block // (16 * card.wave), 1), 16)}
     if path == "f16":
         launch(scale_rows, card, (tokens,), values, out, scales, width, BOUNDED=bounded, **shape)
         return Operand(out, scales, None)
-    blocks = values.new_empty((width // 32, tokens, 2), dtype=torch.float32)
+    means = values.new_empty(ceil_div(width, SPAN.value), tokens, MEANS.value, dtype=torch.float16)
+    blocks = scales.new_empty(width // CHUNK, tokens), means
     launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, **shape)
     return Operand(out, scales, blocks)

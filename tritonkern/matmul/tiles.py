@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     With `slices`, each warp takes its own slice of a step. `run` rows are read as one piece: a whole panel where
     weights are decoded in the matrix instruction's layout, and one row where they pass through LDS. On Hopper, the
     first `ahead` / SHARES of the columns are fetched while the previous kernel runs, and a thread can be held to so
-    many `registers`.
+    many `registers`. A program can also take several `strands` in turn.
     """
 
     tokens: int
@@ -44,12 +44,16 @@ class Tile(NamedTuple):
     run: int = 16
     ahead: int = 0
     registers: int = 0
+    strands: int = 1
 
     def options(self, card: Card, integers: bool = False) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
         if card.family == "cdna":  # one instruction for every tile; a step of int8 is too shallow to pack two
             options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if integers else 2}
         return options | {"maxnreg": self.registers} if self.registers else options
+
+    def summing_warps(self, card: Card) -> int:
+        return 1 if self.rows <= 16 else 8 if card.family == "hopper" and self.rows >= 64 else 4
 
 
 class Product(NamedTuple):
@@ -89,6 +93,7 @@ _PREFILL = {
     "other": _CDNA,
 }
 _OTHER_PATHS = {"f32": Tile(16, 16, 32, 2, 2, 4), "q8_1": Tile(32, 64, 32, 4, 2, 2)}
+_HOPPER_INTEGERS = Tile(128, 64, 128, 4, 3, 2)
 
 
 def path_of(activations: str | None, rows: int) -> str:
@@ -117,7 +122,7 @@ def _decode_rows(card: Card, product: Product, tokens: int, slices: int, kind: s
         return 16
     if product.experts and slices == 4 and tokens < 32 and per_unit >= 192:
         return 64
-    return 32 if per_unit >= (64 if product.experts else 30 if token_tiles > 1 else 496) else 16
+    return 32 if per_unit >= (64 if product.experts else 40 if token_tiles > 1 else 496) else 16
 
 
 def _is_plain(layout: Layout) -> bool:
@@ -125,24 +130,27 @@ def _is_plain(layout: Layout) -> bool:
     return layout.kind not in ("float", "grid")
 
 
+def _dense_strands(card: Card, product: Product) -> int:
+    return 8 if card.family == "hopper" and product.rows <= 3 * PANEL * card.units and product.columns >= 4096 else 4
+
+
 def _strands(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> int:
     """How many sums take the columns in turns of STRAND. It does not depend on the tokens, so neither do the bits."""
     if stream_k:
         return 8
-    if card.family != "hopper":
+    if not product.experts:
+        return _dense_strands(card, product)
+    if card.family != "hopper" or product.rows < 1024 or product.columns > (3072 if _is_plain(layout) else 768):
         return 4
-    if product.experts:  # many short rows fill the card as they are
-        if product.rows < 1024 or product.columns > (3072 if _is_plain(layout) else 768):
-            return 4
-        return 1 if _is_plain(layout) and product.rows >= 2048 and product.columns <= 1024 else 2
-    return 8 if product.rows <= 3 * PANEL * card.units and product.columns >= 4096 else 4
+    # Many short rows fill the card as they are.
+    return 1 if _is_plain(layout) and product.rows >= 2048 and product.columns <= 1024 else 2
 
 
 def _halving_pays(card: Card, product: Product) -> bool:
     """Whether two programs for each panel fill the card so much more evenly as to pay for adding their parts."""
     panels = ceil_div(product.rows, PANEL)
     saved = ceil_div(panels, card.units) - ceil_div(2 * panels, card.units) / 2
-    return panels > card.units and saved * product.columns >= 3000
+    return panels > card.units and saved * product.columns >= 2500
 
 
 def goes_singly(card: Card, product: Product) -> bool:
@@ -153,14 +161,18 @@ def goes_singly(card: Card, product: Product) -> bool:
     return product.tokens == 1 or (product.experts > 0 and weights <= 1 << 27)
 
 
+def _share_of(nbytes: int, product: Product, layout: Layout) -> int:
+    """So many bytes of the matrix, in SHARES."""
+    words = ceil_div(product.rows, PANEL) * plane_offsets(layout, product.columns)[-1]
+    return min(ceil_div(SHARES * nbytes, 4 * words), SHARES)
+
+
 def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile) -> Tile:
     """How far a dense tile reads ahead on Hopper. A last wave of few programs needs more of each one in flight."""
-    panels = ceil_div(product.rows, PANEL)
-    per_unit = ceil_div(panels, card.units)
+    per_unit = ceil_div(ceil_div(product.rows, PANEL), card.units)
     spills_over = per_unit > ONE_TOKEN_RESIDENTS
     prefetched = PREFETCHED_BYTES * (3 if spills_over and product.columns >= 4096 else 1)
-    ahead = ceil_div(SHARES * prefetched, 4 * panels * plane_offsets(layout, product.columns)[-1])
-    tile = tile._replace(ahead=min(ahead, SHARES))
+    tile = tile._replace(ahead=_share_of(prefetched, product, layout))
     if tile.tokens == 1 and per_unit == ONE_TOKEN_RESIDENTS + 1 and layout.kind == "integer":
         return tile._replace(registers=64)  # they then make one wave
     if not _is_plain(layout) or product.columns < 4096:
@@ -168,21 +180,40 @@ def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile) 
     if spills_over:
         deeper = tile.tokens == 1
     else:  # with 8 tokens, another stage leaves shared memory for fewer programs
-        deeper = tile.tokens == 8 and (per_unit < 3 or product.columns >= 8192)
+        deeper = tile.tokens == 8 and (per_unit == 1 or product.columns >= 8192)
+    if deeper and tile.slices == 8 and 0 <= card.units - product.rows // PANEL < tile.tokens:
+        return tile._replace(stages=6)  # else two would start on one unit while the kernel before holds a few others
     return tile._replace(stages=tile.stages + deeper)
+
+
+def _in_parts(card: Card, product: Product, layout: Layout, strands: int) -> tuple[Tile, Split]:
+    """The wgmma tile. A program takes several strands where that saves a wave, or the traffic of many partial sums."""
+    tile = Tile(product.bucket.tokens, 64, STRAND, 4, 3, resident=3)
+    tile = tile._replace(ahead=min(_share_of(PREFETCHED_BYTES, product, layout), SHARES // 4))
+    tiles, wave = ceil_div(product.rows, tile.rows), tile.resident * card.units
+    in_turn = 4 if tiles >= wave else 2 if tile.tokens > 32 and wave < tiles * strands <= 2 * wave else 1
+    if in_turn > 1 and product.columns >= strands * STRAND:
+        tile = tile._replace(strands=in_turn, registers=168)
+    parts = strands // tile.strands
+    if tile.tokens > 32 and tiles * parts <= 2 * card.units:  # else three would start on some units and none on others
+        tile = tile._replace(stages=4)
+    return tile, Split(parts=parts if parts > 1 else 0)
 
 
 def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:
     """Each strand is a warp's slice of a step, or a part with a program of its own. Both add up in the same order."""
-    if product.path != "f16":
-        tile = _OTHER_PATHS[product.path]._replace(tokens=16)
-        return tile, Split(parts=8) if stream_k or (stream_k is None and not product.experts) else Split()
     hopper, wanted = card.family == "hopper", product.bucket.per_expert
+    if product.path != "f16":
+        tile, parts = _OTHER_PATHS[product.path]._replace(tokens=16), 8
+        if hopper and product.path == "q8_1":
+            tile, parts = _HOPPER_INTEGERS._replace(tokens=min(max(ceil_pow2(wanted), 16), DECODE_TOKENS)), 4
+        return tile, Split(parts=parts) if stream_k or (stream_k is None and not product.experts) else Split()
     strands = _strands(card, product, stream_k, layout)
     may_share = hopper and not product.experts and stream_k is not False
     # wgmma shares the tokens among four warps, and gives the bits that mma does for columns in their own order.
-    if may_share and wanted > 16 and product.rows * product.columns >= 6e6 and _is_plain(layout):
-        return Tile(wanted, 64, STRAND, 4, 3, resident=3), Split(parts=strands)
+    large = product.rows * product.columns >= 6e6 or (product.rows >= 1024 and product.columns > 2048)
+    if may_share and wanted > 16 and large and _is_plain(layout):
+        return _in_parts(card, product, layout, strands)
     parts = 2 if stream_k or (may_share and strands == 8 and _halving_pays(card, product)) else 1
     slices = strands // parts
     fewest, most, stages = {"hopper": (8, 32, 3), "rdna": (16, 16, 1)}.get(card.family, (16, 32, 2))
@@ -198,8 +229,7 @@ def _decode(card: Card, product: Product, stream_k: bool | None, layout: Layout)
 
 def _prefill_tile(card: Card, product: Product) -> Tile:
     if product.path != "f16":
-        tile = _OTHER_PATHS[product.path]
-        return Tile(128, 64, 32, 4, 6, 2) if card.family == "hopper" and product.path == "q8_1" else tile
+        return _HOPPER_INTEGERS if card.family == "hopper" and product.path == "q8_1" else _OTHER_PATHS[product.path]
     if card.family == "hopper" and not product.experts:
         weights = product.rows * product.columns
         if product.bucket.tokens * weights <= 1 << 30:
@@ -229,6 +259,8 @@ def _prefill(card: Card, product: Product, stream_k: bool | None, layout: Layout
     # shares nothing, and needs no second variant of the kernel.
     tiles = ceil_div(product.tokens, tile.tokens) * ceil_div(product.rows, tile.rows)
     saved_columns = (ceil_div(tiles, programs) - 1.04 * tiles / programs) * product.columns
+    if product.path == "q8_1" and card.family == "hopper":  # whose sharing variant is short of registers
+        return tile, Split(programs=programs if saved_columns > 1400 and tiles < programs else 0)
     return tile, Split(programs=programs if saved_columns > 1400 else tiles)
 
 
@@ -238,9 +270,10 @@ def key_of(product: Product, ggml_type: int, default: Tile) -> str:
 
 
 def with_tuning(card: Card, product: Product, default: Tile, tuned: Tuned) -> tuple[Tile, Split]:
-    tile = default._replace(**tuned.tile, registers=0)  # a stored tile was checked without a limit
+    tile = default._replace(**tuned.tile, registers=0, strands=1)  # as the stored tile was checked
     if product.tokens <= DECODE_TOKENS:  # a stored tile is batch-invariant, and fits, for this many tokens
-        tile = tile._replace(tokens=min(max(default.tokens, 8), 32))
+        most = 16 if not product.experts and _dense_strands(card, product) == 8 else 32
+        tile = tile._replace(tokens=min(max(default.tokens, 8), most))
     elif product.experts:
         tile = tile._replace(tokens=default.tokens)
     return tile, Split(programs=card.units * tile.resident) if tuned.split == 1 else Split(parts=tuned.split)

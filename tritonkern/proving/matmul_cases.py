@@ -32,6 +32,7 @@ def _product(
     tokens: int,
     stream_k: bool | None = None,
     activations: str | None = None,
+    repeats: int = 1,
 ) -> Case:
     x, role = inputs.halves(tokens, w.shape[-1]), _default_role(tokens, sizes)
     label = f"{'moe_matmul' if len(w.shape) == 3 else 'matmul'} {w.ggml_type.name}, T={tokens}"
@@ -44,7 +45,9 @@ def _product(
     tolerance = TOLERANCES["matmul_q8_1" if activations else "matmul"][x.dtype]
     function: Any = moe_matmul if len(w.shape) == 3 else matmul
     reference = partial(getattr(ref, function.__name__), activations=activations)
-    args = (x, w, inputs.choices(w.shape[0], tokens, sizes.top)) if len(w.shape) == 3 else (x, w)
+    args = (x, w, inputs.choices(w.shape[0], tokens, sizes.top).repeat(1, repeats)) if len(w.shape) == 3 else (x, w)
+    if repeats > 1:
+        label += f", each choice {repeats} times"
     return Case(label, role, tolerance, partial(function, stream_k=stream_k, activations=activations), reference, args)
 
 
@@ -71,19 +74,23 @@ def _blocks(inputs: Inputs, sizes: Sizes) -> Iterator[Case]:
 
 
 def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
-    """Every format in prefill and decoding, and Q4_K at every tile and path. With `everything`, all are like Q4_K."""
+    """Every format in prefill, in decoding and in integers, and Q4_K at every tile. `everything` makes all like it."""
     counts = [tokens for tokens in TOKEN_BUCKETS if tokens < sizes.tokens and tokens not in (2, 4)]
     for ggml_type in FORMATS:
         dense, routed = inputs.weight(ggml_type, *sizes.dense), inputs.weight(ggml_type, *sizes.routed)
         case = partial(_product, inputs, sizes)
         yield from (case(dense, sizes.tokens), case(routed, sizes.tokens), case(dense, 1))
-        if everything or ggml_type == Type.Q4_K:
+        quantized = FORMATS[ggml_type].kind not in quant.FLOAT_KINDS
+        if not everything and ggml_type != Type.Q4_K:
+            yield from [case(dense, sizes.tokens, activations="q8_1")] if quantized else []
+        else:
             yield from (case(w, tokens) for w, tokens in product((dense, routed), counts) if (w, tokens) != (dense, 1))
             for w, tokens in product((dense, routed), (1, sizes.tokens)):
                 yield from (case(w, tokens, stream_k=True), case(w, tokens, stream_k=False))
-                if FORMATS[ggml_type].kind not in quant.FLOAT_KINDS:
+                if quantized:
                     yield case(w, tokens, activations="q8_1")
             yield case(routed, 2)  # the fewest tokens that AMD sorts
+            yield case(routed, DECODE_TOKENS, repeats=3)  # enough slots that an H100 sorts them
             yield case(inputs.weight(ggml_type, FEW_ROWS - 16, sizes.dense[1]), sizes.tokens)
             yield from _expansions(inputs, dense)
     yield from _blocks(inputs, sizes)

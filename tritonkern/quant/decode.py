@@ -26,16 +26,21 @@ IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, struct.unpack("<4i", bytes(map(ab
 
 
 @triton.jit
+def nibbles(at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
+    """[rows, chunk, t]: words that have a plane's bits at the bottom of each nibble."""
+    words = read_words(at, start, PLANE, WIDTH, TAIL)
+    if PLANE.width < 4:
+        words = words[:, :, None] >> (counting(at, 4 // PLANE.width) * PLANE.width)[None, None, :]
+    return words.reshape(words.shape[0], WIDTH // CHUNK, 4)
+
+
+@triton.jit
 def _code_pairs(
     at: tl.tuple, start: tl.tensor, PLANE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr, BIT: tl.constexpr
 ) -> tl.tuple:
     """Codes for even and for odd j, each [rows, chunk, j // 2, t], as fp16 pairs 1024 + code and 64 + code."""
-    words = read_words(at, start, PLANE, WIDTH, TAIL)
-    ROWS: tl.constexpr = words.shape[0]
+    words = nibbles(at, start, PLANE, WIDTH, TAIL)
     BITS: tl.constexpr = PLANE.width
-    if BITS < 4:
-        words = words[:, :, None] >> (counting(at, 4 // BITS) * BITS)[None, None, :]
-    words = words.reshape(ROWS, WIDTH // CHUNK, 4)
     words = tl.join(words << BIT, words >> (8 - BIT)).permute(0, 1, 3, 2)
     MASK: tl.constexpr = ((1 << BITS) - 1 << BIT) * BOTH_HALVES
     if PLANE.higher is None:
@@ -89,20 +94,25 @@ def _iq4_values(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _iq4_bytes(nibbles: tl.tensor, zero: tl.tensor) -> tl.tensor:
+def _iq4_bytes(picks: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """128 plus the table's entries for the four lowest nibbles. A pick from the wrong half of the table gives 0."""
-    return pick_bytes(zero + IQ4_2, IQ4_3, nibbles ^ 0x8888) - pick_bytes(zero + IQ4_0, IQ4_1, nibbles) + -0x7F7F7F80
+    return pick_bytes(zero + IQ4_2, IQ4_3, picks ^ 0x8888) - pick_bytes(zero + IQ4_0, IQ4_1, picks) + -0x7F7F7F80
+
+
+@triton.jit
+def iq4_words(words: tl.tensor, zero: tl.tensor) -> tl.tuple:
+    """`_iq4_bytes` for j < 2 and for the others, in the order (h, j % 2).
+
+    `zero` is loaded, so that constants added to it stay in registers.
+    """
+    first, second = _iq4_bytes(words, zero), _iq4_bytes(words >> 16, zero)
+    return pick_bytes(first, second, 0x5410), pick_bytes(first, second, 0x7632)
 
 
 @triton.jit
 def _iq4_by_bytes(words: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """IQ4's table by byte lookups, in two thirds of the quartic's instructions.
-
-    `zero` is loaded, so that constants added to it stay in registers.
-    """
-    words = words.reshape(words.shape[0], words.shape[1] // 4, 4)
-    first, second = _iq4_bytes(words, zero), _iq4_bytes(words >> 16, zero)
-    low, high = pick_bytes(first, second, 0x5410), pick_bytes(first, second, 0x7632)
+    """IQ4's table by byte lookups, in two thirds of the quartic's instructions."""
+    low, high = iq4_words(words, zero)
     power = zero + 0x64
     even = tl.join(pick_bytes(low, power, 0x4240), pick_bytes(high, power, 0x4240)).permute(0, 1, 3, 2)
     odd = tl.join(pick_bytes(low, power, 0x4341), pick_bytes(high, power, 0x4341)).permute(0, 1, 3, 2)
@@ -177,7 +187,7 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
         even, odd = _code_pairs(at, start, PLANE, WIDTH, TAIL, 0)
         values = _interleave(_e2m1_values((even & 0xF000F) << 9), _e2m1_values((odd & 0xF000F0) << 5))
     elif LAYOUT.kind == "table" and has_ptx():
-        values = _iq4_by_bytes(read_words(at, start, PLANE, WIDTH, TAIL), counting(at, 1))
+        values = _iq4_by_bytes(nibbles(at, start, PLANE, WIDTH, TAIL), counting(at, 1))
     elif LAYOUT.kind == "table":
         values = _iq4_values(_integers(at, start, PLANE, WIDTH, TAIL, 6))
     else:
@@ -187,33 +197,7 @@ def codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
-def word_order(chunk: tl.tensor) -> tl.tensor:
-    """Reorder [n, 32] as `byte_codes` does: to (j // 2, t, h, j % 2), which leaves the first 16 first."""
-    return chunk.reshape(chunk.shape[0], 2, 2, 4, 2).permute(0, 1, 3, 4, 2).reshape(chunk.shape[0], CHUNK)
-
-
-@triton.jit
-def byte_codes(at: tl.tuple, start: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """One chunk of `codes` as int8 [rows, 32], in `word_order`. Integer codes are made four to an instruction."""
-    PLANE: tl.constexpr = LAYOUT.codes
-    if LAYOUT.kind == "integer":
-        if PLANE.width == 8:
-            words = read_words(at, start, PLANE, CHUNK, False)
-        else:
-            even, odd = _code_pairs(at, start, PLANE, CHUNK, False, 0)
-            words = (even & LOW_BYTES | (odd & 0x3F003F0) << 4) + (128 - LAYOUT.centre) * 0x1010101
-        words ^= -0x7F7F7F80  # the top bit of each byte
-        both = tl.join(words, words >> 16)
-        values = tl.join(both, both >> 8).to(tl.int8).reshape(words.shape[0], CHUNK)
-    else:
-        biased = codes(at, start, LAYOUT, CHUNK, False)
-        biased += tl.full(biased.shape, 1536, tl.float16)  # leaves the two's complement in the low byte
-        values = word_order(biased.to(tl.int16, bitcast=True).to(tl.int8))
-    return values
-
-
-@triton.jit
-def _repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def repeat(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """[rows, n] -> [rows, COUNT], each value COUNT / n times."""
     ROWS: tl.constexpr = values.shape[0]
     return values[:, :, None].broadcast_to(ROWS, values.shape[1], COUNT // values.shape[1]).reshape(ROWS, COUNT)
@@ -244,11 +228,11 @@ def scales(
                 scale, minimum = scale * factor, minimum * factor
             else:
                 of_scale, of_minimum = of_scale * factor, of_minimum * factor
-            minimum = _repeat(minimum, GROUPS) * of_minimum
+            minimum = repeat(minimum, GROUPS) * of_minimum
         else:
             factor *= LAYOUT.unit
             of_scale = tl.fma(bits.to(tl.float32), factor, factor * -LAYOUT.subscale_zero)
-        scale = _repeat(scale, GROUPS) * of_scale
+        scale = repeat(scale, GROUPS) * of_scale
     return scale, minimum
 
 

@@ -16,7 +16,7 @@ from tritonkern.runtime.launch import card_of, ceil_div, launch
 from tritonkern.runtime.primitives import await_inputs, narrow
 from tritonkern.runtime.registry import register
 
-TILE_ROWS, TILE_WIDTH = 32, 128
+TILE, HOPPER_TILE = (32, 128), (16, 256)  # rows and columns; the wider one lets a lane look up a whole chunk
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -59,10 +59,11 @@ def _allocate(data: Tensor, ids: Tensor | None, ggml_type: int, rows: int, colum
 def expand(data: Tensor, ids: Tensor | None, ggml_type: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     out = _allocate(data, ids, ggml_type, rows, columns, dtype)
     count, experts = rows if ids is None else ids.numel(), len(data) if data.dim() == 3 else 1
-    grid = (experts * ceil_div(count, TILE_ROWS) * ceil_div(columns, TILE_WIDTH),)
+    height, width = HOPPER_TILE if (card := card_of(data)).family == "hopper" else TILE
+    grid = (experts * ceil_div(count, height) * ceil_div(columns, width),)
     weight, ids = kernel_operand(data, ggml_type, columns), None if ids is None else ids.contiguous()
-    tile = {"LAYOUT": layout_of(ggml_type), "ROWS": TILE_ROWS, "WIDTH": TILE_WIDTH}
-    launch(expand_rows, card_of(data), grid, weight, ids, out, count, rows, columns, **tile)
+    tile = {"LAYOUT": layout_of(ggml_type), "ROWS": height, "WIDTH": width}
+    launch(expand_rows, card, grid, weight, ids, out, count, rows, columns, **tile)
     return out
 
 

@@ -30,13 +30,15 @@ PARTNERS = {"scale": "minimum", "subscale": "subminimum"}
 
 @dataclass(frozen=True, eq=False)
 class Plane:
-    """`width` bits for every `span` weights. `higher` has the field's next bits; `index` numbers the planes.
+    """`width` bits for every `span` weights. `higher` has the next ones, which make `bits` in all.
 
-    The planes of a grid format are read `by_lane`: a lane decodes a whole chunk, as a lookup gives several weights.
+    `index` numbers the planes. Those of a grid format are read `by_lane`: a lane decodes a whole chunk, as a lookup
+    gives several weights.
     """
 
     index: int
     width: int
+    bits: int
     span: int
     chunk_words: int
     chunk_weights: int
@@ -90,6 +92,7 @@ def _chain(index: int, width: int, span: int, by_lane: bool) -> Plane | None:
     return Plane(
         index,
         widest,
+        width,
         span,
         words,
         32 * words * span // widest,

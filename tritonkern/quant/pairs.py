@@ -38,6 +38,17 @@ def and_or(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def and_xor(words: tl.tensor, MASK: tl.constexpr, FLIPS: tl.constexpr) -> tl.tensor:
+    """words & MASK ^ FLIPS."""
+    if has_ptx():
+        operands = words, tl.full(words.shape, MASK, tl.int32), tl.full(words.shape, FLIPS, tl.int32)
+        result = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        result = words & MASK ^ FLIPS
+    return result
+
+
+@triton.jit
 def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a * b + c in fp16."""
     if has_ptx():

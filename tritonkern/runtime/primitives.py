@@ -127,3 +127,13 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         x = x * x
     return x
+
+
+@triton.jit
+def wait_for_products() -> None:
+    """Follows a `dot` in a loop. Triton 3.6 lets the next step overwrite registers that wgmma has yet to read.
+
+    See https://github.com/triton-lang/triton/issues/9433.
+    """
+    if has_wgmma():
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", (), tl.int32, False, 1)
