@@ -30,7 +30,7 @@ def store_levels(
     means = tl.sum(x.reshape(x.shape[0] // GROUP, GROUP), 1) / GROUP
     x = x.reshape(x.shape[0] // CHUNK, CHUNK)
     step = tl.max(tl.abs(x), 1) / 127
-    x = tl.floor(x * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5)
+    x = fma(x, (1 / tl.maximum(step, 1e-30))[:, None], BIAS).to(tl.int32, bitcast=True)  # the level is its low byte
     place, inside = chunk * rows + row, chunk * CHUNK < width
     tl.store(levels + place[:, None] * CHUNK + tl.arange(0, CHUNK), word_order(x.to(tl.int8)), inside[:, None])
     tl.store(blocks[0] + place, step, inside)
@@ -80,16 +80,17 @@ def _scaled_product(codes: tl.tensor, scale: tl.tensor, levels: tl.tensor) -> tl
 
 
 @triton.jit
-def _read_steps(steps: tl.tensor, first: tl.tensor, source: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _read_steps(
+    steps: tl.tensor, first: tl.tensor, source: tl.tensor, filled: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
     """steps[first + source] as [1, tokens]."""
     # An address made from an integer stays a scalar: AMD's compiler would add `first` to each offset, and widen it.
-    places = (steps.to(tl.int64) + 4 * first).to(steps.dtype) + source
-    # With fewer values than threads, NVIDIA's would have each thread fetch all that it uses.
-    COPIES: tl.constexpr = max(128 // places.shape[0], 1) if has_ptx() else 1
-    if COPIES > 1:
-        result = _cut(tl.load(places[None, :].broadcast_to(COPIES, places.shape[0]), inside, 0.0).T, 1)[0].T
+    places = ((steps.to(tl.int64) + 4 * first).to(steps.dtype) + source)[None, :]
+    TOKENS: tl.constexpr = source.shape[0]
+    if has_ptx() and TOKENS < 128:  # with fewer values than threads, each thread would fetch all that it uses
+        result = _cut(tl.load(places.broadcast_to(128 // TOKENS, TOKENS), filled & inside, 0.0).T, 1)[0].T
     else:
-        result = tl.load(places, inside, 0.0)[None, :]
+        result = tl.load(places, inside, 0.0)
     return result
 
 
@@ -117,7 +118,7 @@ def add_codes(
         inside = start + i * CHUNK < at[4] if TAIL else True
         places = levels + first * CHUNK + (source * CHUNK + tl.arange(0, CHUNK)[:, None])
         part = _scaled_product(codes[i], scale[i], tl.load(places, filled & inside, 0))
-        total = tl.fma(part, _read_steps(blocks[0], first, source, filled & inside if has_ptx() else inside), total)
+        total = tl.fma(part, _read_steps(blocks[0], first, source, filled, inside), total)
     return total
 
 

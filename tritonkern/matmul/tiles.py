@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tritonkern.matmul.stream_k import Split
-from tritonkern.quant.layout import PANEL, SHARES, Layout, layout_of, plane_offsets
+from tritonkern.quant.layout import CHUNK, PANEL, SHARES, Layout, layout_of, plane_offsets
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, ceil_pow2
 from tritonkern.runtime.tuning import Tuned, read_tuning, tuning_key
@@ -116,7 +116,7 @@ def _decode_rows(card: Card, product: Product, tokens: int, slices: int, kind: s
         return 32 if per_unit >= 64 and kind not in ("float", "grid") and card.family != "rdna" else 16
     if kind == "grid":
         return 32 if tokens > 1 and per_unit >= 32 else 16
-    if per_unit <= (8 if tokens == 1 else 4) and tokens <= 8:
+    if per_unit <= (8 if tokens == 1 or slots <= 4 else 4) and tokens <= 8:
         return 8
     if kind == "float" or tokens == 1:
         return 16
@@ -180,7 +180,7 @@ def _with_prefetching(card: Card, product: Product, layout: Layout, tile: Tile) 
     if spills_over:
         deeper = tile.tokens == 1
     else:  # with 8 tokens, another stage leaves shared memory for fewer programs
-        deeper = tile.tokens == 8 and (per_unit == 1 or product.columns >= 8192)
+        deeper = tile.tokens == 8 and (per_unit < 3 or product.columns >= 8192)
     if deeper and tile.slices == 8 and 0 <= card.units - product.rows // PANEL < tile.tokens:
         return tile._replace(stages=6)  # else two would start on one unit while the kernel before holds a few others
     return tile._replace(stages=tile.stages + deeper)
@@ -193,9 +193,10 @@ def _in_parts(card: Card, product: Product, layout: Layout, strands: int) -> tup
     tiles, wave = ceil_div(product.rows, tile.rows), tile.resident * card.units
     in_turn = 4 if tiles >= wave else 2 if tile.tokens > 32 and wave < tiles * strands <= 2 * wave else 1
     if in_turn > 1 and product.columns >= strands * STRAND:
-        tile = tile._replace(strands=in_turn, registers=168)
+        tile = tile._replace(strands=in_turn, registers=168 if in_turn == 2 else 0)
     parts = strands // tile.strands
-    if tile.tokens > 32 and tiles * parts <= 2 * card.units:  # else three would start on some units and none on others
+    # Registers leave room for only two programs of four strands. Of few programs, no unit should get three.
+    if tile.tokens > 32 and (tile.strands == 4 or tiles * parts <= 2 * card.units):
         tile = tile._replace(stages=4)
     return tile, Split(parts=parts if parts > 1 else 0)
 
@@ -258,9 +259,12 @@ def _prefill(card: Card, product: Product, stream_k: bool | None, layout: Layout
     # Sharing saves the idle part of the last wave, and costs about 4% and the partial sums. A program for each tile
     # shares nothing, and needs no second variant of the kernel.
     tiles = ceil_div(product.tokens, tile.tokens) * ceil_div(product.rows, tile.rows)
-    saved_columns = (ceil_div(tiles, programs) - 1.04 * tiles / programs) * product.columns
-    if product.path == "q8_1" and card.family == "hopper":  # whose sharing variant is short of registers
-        return tile, Split(programs=programs if saved_columns > 1400 and tiles < programs else 0)
+    waves = ceil_div(tiles, programs)
+    saved_columns = (waves - 1.04 * tiles / programs) * product.columns
+    if product.path == "q8_1" and card.family == "hopper":  # a step takes longer, and sharing is short of registers
+        if saved_columns < 700 or tiles > 0.68 * waves * programs:
+            return tile, Split()
+        return tile._replace(depth=64, stages=6) if layout.group < CHUNK else tile, Split(programs=programs)
     return tile, Split(programs=programs if saved_columns > 1400 else tiles)
 
 

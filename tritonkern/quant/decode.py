@@ -105,8 +105,8 @@ def iq4_words(words: tl.tensor, zero: tl.tensor) -> tl.tuple:
 
     `zero` is loaded, so that constants added to it stay in registers.
     """
-    first, second = _iq4_bytes(words, zero), _iq4_bytes(words >> 16, zero)
-    return pick_bytes(first, second, 0x5410), pick_bytes(first, second, 0x7632)
+    words = pick_bytes(words, zero, 0x3120)
+    return _iq4_bytes(words, zero), _iq4_bytes(words >> 16, zero)
 
 
 @triton.jit
