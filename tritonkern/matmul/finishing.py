@@ -103,7 +103,7 @@ def sum_partials(
     BLOCK: tl.constexpr,
 ) -> None:
     """Finish BLOCK slots of one shared tile. Up to eight parts are added pairwise, as a tile's slices are."""
-    EARLY: tl.constexpr = overlaps() and routes[1] is None  # the tile can be found before the parts come
+    EARLY: tl.constexpr = overlaps() and routes[1] is None  # each program has a tile, and finds it before waiting
     if not EARLY:
         await_inputs()
     SIZE: tl.constexpr = ROWS * TOKENS
