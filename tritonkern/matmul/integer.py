@@ -84,8 +84,8 @@ def _read_steps(
     steps: tl.tensor, first: tl.tensor, source: tl.tensor, filled: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """steps[first + source] as [1, tokens]."""
-    # An address made from an integer stays a scalar: AMD's compiler would add `first` to each offset, and widen it.
-    places = ((steps.to(tl.int64) + 4 * first).to(steps.dtype) + source)[None, :]
+    # With pointers, AMD's compiler would add `first` to each token's offset and widen the sum, at every step.
+    places = (steps.to(tl.int64) + 4 * first + (4 * source).to(tl.uint32)).to(steps.dtype)[None, :]
     TOKENS: tl.constexpr = source.shape[0]
     if has_ptx() and TOKENS < 128:  # with fewer values than threads, each thread would fetch all that it uses
         result = _cut(tl.load(places.broadcast_to(128 // TOKENS, TOKENS), filled & inside, 0.0).T, 1)[0].T
