@@ -96,7 +96,7 @@ def quantize_rows(
 ) -> None:
     await_inputs()
     row, rows, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
-    inputs, scale = _normalise(tl.load(x + row * width + columns, columns < width, other=0.0).to(tl.float32))
+    inputs, scale = _normalise(tl.load(x + row * width + columns, columns < width, other=0.0).to(tl.float32), False)
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
     store_levels(levels, blocks, row, rows, width, inputs)
 
