@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritonkern.matmul.stream_k import Split
-from tritonkern.matmul.tiles import Product, Tile, choose, default_choice
+from tritonkern.matmul.tiles import Product, Tile, choose, default_choice, with_tuning
 from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.proving.baseline import Baseline
 from tritonkern.proving.report import Report
@@ -142,3 +142,14 @@ def test_a_write_that_fails_leaves_the_old_file(path, monkeypatch):
         Report({"run": "second"}).write(path)
     assert Report.read(path).setting == {"run": "first"}
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(1024, 16), (131072, 32)])
+def test_a_stored_decode_tile_takes_no_more_than_it_was_checked_with(rows, tokens):
+    """The default for 64 tokens is a tile of another kind, whose size and strands would not suit the stored one."""
+    card, product = CARDS["sm_90"], Product(64, 1, 0, rows, 4096, "f16")
+    default, _ = default_choice(card, product, None, Type.Q4_K)
+    tile, split = with_tuning(
+        card, product, default, tuning.Tuned({"slices": 8, "warps": 8, "depth": 1024, "rows": 16}, 0)
+    )
+    assert (default.tokens, tile.tokens, tile.strands, any(split)) == (64, tokens, 1, False)
