@@ -25,14 +25,13 @@ def sliced_launches(card):
 
     with recording(card) as launches:
         for kind in "Q4_K", "Q8_0", "F32":
-            dense, *stacks = (
-                tk.QuantWeight.from_blocks(random_blocks(kind, shape, "meta"), kind)
-                for shape in ((1024, 4096), (64, 4096, 768), (64, 1024, 768))
-            )
-            for tokens in 1, 8, 64:
-                tk.matmul(meta(tokens, 4096), dense)
-                for routed in stacks:
-                    tk.moe_matmul(meta(tokens, 768), routed, meta(tokens, 8, dtype=torch.int32))
+            for shape in (512, 4096), (1024, 4096), (2048, 4096), (64, 4096, 768), (64, 1024, 768):
+                w = tk.QuantWeight.from_blocks(random_blocks(kind, shape, "meta"), kind)
+                for tokens in 1, 8, 64:
+                    if len(shape) == 2:
+                        tk.matmul(meta(tokens, 4096), w)
+                    else:
+                        tk.moe_matmul(meta(tokens, 768), w, meta(tokens, 8, dtype=torch.int32))
     return [launch for launch in distinct(launches, card) if launch.options.get("SLICES")]
 
 
