@@ -31,6 +31,33 @@ def _guarded_wgmma(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor, ALON
 
 
 @triton.jit
+def _add_weights(
+    total: tl.tensor,
+    at: tl.tuple,
+    start: tl.tensor,
+    factor: tl.tensor,
+    inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TAIL: tl.constexpr,
+    SLICES: tl.constexpr,
+    ALONE: tl.constexpr,
+) -> tl.tensor:
+    """One step with weights in the type of `inputs` [depth, tokens]."""
+    DEPTH: tl.constexpr = inputs.shape[0]
+    if inputs.dtype == tl.float32:
+        total = tl.dot(exact_weights(at, start, LAYOUT, DEPTH, TAIL), inputs, total, input_precision="ieee")
+    else:
+        weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
+        if SLICES > 0:
+            weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
+        if has_wgmma() and SLICES == 0:
+            total = _guarded_wgmma(weights, inputs, total, ALONE)
+        else:
+            total = dot(weights, inputs, total)
+    return total
+
+
+@triton.jit
 def accumulate(
     at: tl.tuple,
     x: tl.tensor,
@@ -73,16 +100,7 @@ def accumulate(
                 total = add_codes(total, at, start, factor, x, blocks, source, filled, sources, LAYOUT, DEPTH, TAIL)
             else:
                 inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
-                if x.dtype.element_ty == tl.float32:
-                    total = tl.dot(exact_weights(at, start, LAYOUT, DEPTH, TAIL), inputs, total, input_precision="ieee")
-                else:
-                    weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
-                    if SLICES > 0:
-                        weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
-                    if has_wgmma() and SLICES == 0:
-                        total = _guarded_wgmma(weights, inputs, total, ALONE)
-                    else:
-                        total = dot(weights, inputs, total)
+                total = _add_weights(total, at, start, factor, inputs, LAYOUT, TAIL, SLICES, ALONE)
         pair = pair + total if STRANDS > 1 else total
         if STRANDS == 4 and strand == 1:
             first_pair, pair = pair, zeros

@@ -81,9 +81,7 @@ def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iter
         case = partial(_product, inputs, sizes)
         yield from (case(dense, sizes.tokens), case(routed, sizes.tokens), case(dense, 1))
         quantized = FORMATS[ggml_type].kind not in quant.FLOAT_KINDS
-        if not everything and ggml_type != Type.Q4_K:
-            yield from [case(dense, sizes.tokens, activations="q8_1")] if quantized else []
-        else:
+        if everything or ggml_type == Type.Q4_K:
             yield from (case(w, tokens) for w, tokens in product((dense, routed), counts) if (w, tokens) != (dense, 1))
             for w, tokens in product((dense, routed), (1, sizes.tokens)):
                 yield from (case(w, tokens, stream_k=True), case(w, tokens, stream_k=False))
@@ -93,4 +91,6 @@ def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iter
             yield case(routed, DECODE_TOKENS, repeats=3)  # enough slots that an H100 sorts them
             yield case(inputs.weight(ggml_type, FEW_ROWS - 16, sizes.dense[1]), sizes.tokens)
             yield from _expansions(inputs, dense)
+        elif quantized:
+            yield case(dense, sizes.tokens, activations="q8_1")
     yield from _blocks(inputs, sizes)

@@ -38,12 +38,15 @@ class Plane:
 
     index: int
     width: int
-    bits: int
     span: int
     chunk_words: int
     chunk_weights: int
     higher: "Plane | None"
     by_lane: bool
+
+    @property
+    def bits(self) -> int:
+        return sum(plane.width for plane in planes_of(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +95,6 @@ def _chain(index: int, width: int, span: int, by_lane: bool) -> Plane | None:
     return Plane(
         index,
         widest,
-        width,
         span,
         words,
         32 * words * span // widest,
