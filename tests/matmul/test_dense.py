@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tritonkern as tk
 from tests.matmul.cases import DTYPES, NAMES, QUANTIZED, assert_within, check_dense, weight
 from tritonkern.matmul.kernel import multiply
-from tritonkern.matmul.rows import MAX_WIDTH, Operand, Rows, prepare
+from tritonkern.matmul.rows import MAX_WIDTH, PIECE_COLUMNS, Operand, Rows, prepare
 from tritonkern.matmul.stream_k import Split
 from tritonkern.matmul.tiles import Tile
 from tritonkern.ref import matmul as ref
@@ -126,6 +126,26 @@ def test_the_largest_float_does_not_overflow_its_scaled_row(device):
 def test_rows_of_any_magnitude_on_the_integer_path(device):
     x = torch.randn(7, 256, device=device) * torch.logspace(-30, 29, 7, device=device)[:, None]
     check_dense("Q6_K", 128, x, activations="q8_1")
+
+
+@pytest.mark.parametrize("width", [2 * PIECE_COLUMNS + 32, 3 * PIECE_COLUMNS])
+def test_a_row_quantized_in_pieces_equals_one_quantized_whole(width, device, monkeypatch):
+    """Each row has its peak in another place, and the last two are not finite."""
+    x = torch.randn(6, width, device=device) * torch.tensor([1e-30, 1, 1e30, 0, 1, 1], device=device)[:, None]
+    x[0, 3], x[1, PIECE_COLUMNS], x[2, -1], x[4, 5], x[5, -1] = -1e-26, -1e4, 1e34, torch.nan, -torch.inf
+    pieces = prepare(Rows(x, None), card_of(x), "q8_1")
+    monkeypatch.setitem(prepare.__globals__, "PIECE_COLUMNS", width)
+    whole = prepare(Rows(x, None), card_of(x), "q8_1")
+    assert pieces.scales[4:].isnan().all()
+    assert torch.equal(pieces.scales[:4], whole.scales[:4])
+    assert torch.equal(pieces.values.view(-1, 6, 32)[:, :4], whole.values.view(-1, 6, 32)[:, :4])
+    assert torch.equal(pieces.blocks[0][:, :4], whole.blocks[0][:, :4])
+    torch.testing.assert_close(pieces.blocks[1][:, :4], whole.blocks[1][:, :4])
+
+
+@large
+def test_the_integer_path_on_a_row_of_several_pieces(device):
+    check_dense("Q4_K", 64, torch.randn(2, 2 * PIECE_COLUMNS + 256, device=device), activations="q8_1")
 
 
 @pytest.mark.parametrize(("kind", "deviation", "size"), [("Q4_K", 3e-5, 1e3), ("F16", 3e-5, 1e3), ("Q6_K", 1e5, 1e-4)])

@@ -23,10 +23,11 @@ SPAN = tl.constexpr(GROUP.value * MEANS.value)
 
 @triton.jit
 def store_levels(
-    levels: tl.tensor, blocks: tl.tuple, row: tl.tensor, rows: tl.tensor, width: int, x: tl.tensor
+    levels: tl.tensor, blocks: tl.tuple, row: tl.tensor, rows: tl.tensor, width: int, start: int, x: tl.tensor
 ) -> None:
-    """Quantize and write one row `x`, which has zeros from `width` to at least a multiple of SPAN."""
-    chunk, group = tl.arange(0, x.shape[0] // CHUNK), tl.arange(0, x.shape[0] // GROUP)
+    """Quantize and write `x`, whole spans of one row from column `start`. It has zeros from `width` on."""
+    chunk = start // CHUNK + tl.arange(0, x.shape[0] // CHUNK)
+    group = start // GROUP + tl.arange(0, x.shape[0] // GROUP)
     means = tl.sum(x.reshape(x.shape[0] // GROUP, GROUP), 1) / GROUP
     x = x.reshape(x.shape[0] // CHUNK, CHUNK)
     step = tl.max(tl.abs(x), 1) / 127

@@ -16,6 +16,7 @@ from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, pow
 from tritonkern.runtime.registry import runs_kernels
 
 MAX_WIDTH = 1 << 17
+PIECE_COLUMNS = 1 << 13
 NORM_EXPONENT = tl.constexpr(15)
 MAX_NORM = tl.constexpr(2.0**NORM_EXPONENT.value)
 
@@ -81,24 +82,42 @@ def store_row(
 
 
 @triton.jit
+def _read(row: tl.tensor, columns: tl.tensor, width: int) -> tl.tensor:
+    return tl.load(row + columns, columns < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def scale_rows(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, BLOCK: tl.constexpr, BOUNDED: tl.constexpr
 ) -> None:
     await_inputs()
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    inputs = tl.load(x + row.to(tl.int64) * width + columns, columns < width, other=0.0)
-    store_row(values, scales, row, width, columns, inputs.to(tl.float32), BOUNDED)
+    store_row(values, scales, row, width, columns, _read(x + row.to(tl.int64) * width, columns, width), BOUNDED)
 
 
 @triton.jit
 def quantize_rows(
-    x: tl.tensor, levels: tl.tensor, scales: tl.tensor, blocks: tl.tuple, width: int, BLOCK: tl.constexpr
+    x: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tuple,
+    width: int,
+    BLOCK: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:
+    """A row of several PIECES is read twice: for its scale, and then to be quantized."""
     await_inputs()
     row, rows, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
-    inputs, scale = _normalise(tl.load(x + row * width + columns, columns < width, other=0.0).to(tl.float32), False)
+    x += row * width
+    peaks = _read(x, columns, width)
+    for piece in tl.static_range(1, PIECES):
+        peaks = tl.maximum(tl.abs(peaks), tl.abs(_read(x, piece * BLOCK + columns, width)), tl.PropagateNan.ALL)
+    inputs, scale = _normalise(peaks, False)
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
-    store_levels(levels, blocks, row, rows, width, inputs)
+    for piece in tl.static_range(PIECES):
+        if PIECES > 1:
+            inputs = _read(x, piece * BLOCK + columns, width) * power_of_two(-exponent_of(scale))
+        store_levels(levels, blocks, row, rows, width, piece * BLOCK, inputs)
 
 
 class Operand(NamedTuple):
@@ -125,6 +144,9 @@ def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
     values = _aligned(x.floats())
     tokens, width = values.shape
     block = max(ceil_pow2(width), CHUNK if path == "f16" else SPAN.value)
+    # A row this wide fills a compute unit's registers. Reading it twice pays where that skips enough padding.
+    if path == "q8_1" and block > 2 * PIECE_COLUMNS and 4 * width <= 3 * block:
+        block = PIECE_COLUMNS
     out = values.new_empty(tokens, width, dtype=torch.float16 if path == "f16" else torch.int8)
     scales = values.new_empty(tokens, dtype=torch.float32)
     shape = {"BLOCK": block, "num_warps": min(max(block // (16 * card.wave), 1), 16)}
@@ -133,5 +155,5 @@ def prepare(x: Rows, card: Card, path: str, bounded: bool = False) -> Operand:
         return Operand(out, scales, None)
     means = values.new_empty(ceil_div(width, SPAN.value), tokens, MEANS.value, dtype=torch.float16)
     blocks = scales.new_empty(width // CHUNK, tokens), means
-    launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, **shape)
+    launch(quantize_rows, card, (tokens,), values, out, scales, blocks, width, PIECES=ceil_div(width, block), **shape)
     return Operand(out, scales, blocks)
