@@ -8,12 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tritonkern
 from tests.matmul.cases import QUANTIZED
 from tests.model.variants import resized
+from tritonkern.matmul.rows import quantize_rows
+from tritonkern.proving.cases import REAL
 from tritonkern.proving.inspection import TARGET_FORMATS
+from tritonkern.proving.op_checks import all_cases
 from tritonkern.ref.formats import FORMATS
+from tritonkern.runtime.card import CARDS
 from tritonkern.timing.synthetic import write_gguf
 from tritonkern.tools.cli import main
 
@@ -72,6 +77,12 @@ def test_every_format_and_path_is_in_the_sample(rows):
         assert formats == {each.name for each in FORMATS}, (op, role)
     assert {row["format"] for row in rows if row["role"] == "q8_1-matmul"} == set(QUANTIZED)
     assert {"float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
+
+
+def test_rows_are_quantized_both_whole_and_in_pieces_in_the_sample():
+    cases = (case for case in all_cases(torch.device("meta"), REAL) if case.role == "q8_1-matmul")
+    launches = (launch for case in cases for launch in case.launches(CARDS["gfx90a"]))
+    assert {launch.options["PIECES"] for launch in launches if launch.kernel is quantize_rows} == {1, 3}
 
 
 def test_nothing_spills(rows):

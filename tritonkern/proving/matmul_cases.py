@@ -94,3 +94,5 @@ def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iter
         elif quantized:
             yield case(dense, sizes.tokens, activations="q8_1")
     yield from _blocks(inputs, sizes)
+    down = inputs.weight(Type.Q4_K, FEW_ROWS, sizes.delta.ffn)  # so wide that its input is quantized in pieces
+    yield _product(inputs, sizes, down, 3, activations="q8_1")
