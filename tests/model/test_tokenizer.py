@@ -78,9 +78,13 @@ WORDS = {
 
 @pytest.mark.parametrize("name", WORDS)
 def test_words(name):
+    """Every run of characters is a token here, so each word comes out as one."""
     text = WORDS[name].replace("|", "")
-    words = byte_level_encoder({}, [], PRE_TOKENIZERS[name]).pre_tokenizer.pre_tokenize_str(text)
-    assert "|".join(text[start:stop] for _, (start, stop) in words) == WORDS[name]
+    runs = sorted({text[start:stop] for stop in range(len(text) + 1) for start in range(stop)})
+    spellings = dict.fromkeys([*("".join(map(CHARACTERS.get, run.encode())) for run in runs), *CHARACTERS.values()])
+    ids = {spelling: index for index, spelling in enumerate(spellings)}
+    encode = byte_level_encoder(ids, [], PRE_TOKENIZERS[name]._replace(whole_words=True))
+    assert "|".join(runs[token] for token in encode(text)) == WORDS[name]
 
 
 def test_every_rule_has_words():

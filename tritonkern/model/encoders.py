@@ -1,14 +1,17 @@
 """Builds the `tokenizers` pipeline that gives llama.cpp's ids for a GGUF vocabulary."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from tritonkern.runtime.errors import UnsupportedError
 
 SPACE_MARK = "▁"
+
+# Gives the ids of a text, and knows no special tokens.
+Encoder = Callable[[str], list[int]]
 
 
 class PreTokenizer(NamedTuple):
@@ -56,18 +59,20 @@ def find_pre_tokenizer(name: str) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
-def byte_level_encoder(ids: dict[str, int], merges: Sequence[str], rule: PreTokenizer) -> tokenizers.Tokenizer:
+def byte_level_encoder(ids: dict[str, int], merges: Sequence[str], rule: PreTokenizer) -> Encoder:
     """GPT-2's byte pair encoding. A merge is two tokens with a space between them."""
     halves = (merge.partition(" ") for merge in merges)
     pairs = [(left, right) for left, _, right in halves if left in ids and right in ids and left + right in ids]
-    encoder = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return encoder
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in rule.patterns
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    model = {"vocab": ids, "merges": pairs, "ignore_merges": rule.whole_words}
+    return _bpe(model, {"type": "Sequence", "pretokenizers": [*splits, to_bytes]})
 
 
-def sentencepiece_encoder(ids: dict[str, int], scores: Sequence[float], space_prefix: bool) -> tokenizers.Tokenizer:
+def sentencepiece_encoder(ids: dict[str, int], scores: Sequence[float], space_prefix: bool) -> Encoder:
     """SentencePiece joins the neighbours that make the best-scoring token, so every way to cut a token is a merge."""
     # A tie goes to the leftmost pair. In a run of one character, that is the pair with the longest left half.
     ranked = sorted(
@@ -76,7 +81,15 @@ def sentencepiece_encoder(ids: dict[str, int], scores: Sequence[float], space_pr
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     )
-    encoder = tokenizers.Tokenizer(models.BPE(ids, [merge[2:] for merge in ranked], byte_fallback=True))
-    prefix = [normalizers.Prepend(SPACE_MARK)] if space_prefix else []
-    encoder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
-    return encoder
+    encode = _bpe({"vocab": ids, "merges": [merge[2:] for merge in ranked], "byte_fallback": True}, None)
+    prefix = SPACE_MARK if space_prefix else ""
+    return lambda text: encode(prefix + text.replace(" ", SPACE_MARK))
+
+
+def _bpe(model: dict[str, Any], pre_tokenizer: dict[str, Any] | None) -> Encoder:
+    """Versions 0 and 1 of `tokenizers` have different classes, but both read the tokenizer.json format."""
+    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": pre_tokenizer, "model": {"type": "BPE", **model}}
+    loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    # Version 1 encodes only after compile(). Version 0, which transformers requires, has no such step.
+    encoder = loaded.compile() if hasattr(loaded, "compile") else loaded
+    return lambda text: encoder.encode(text, add_special_tokens=False).ids

@@ -8,7 +8,6 @@ from typing import Any
 
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
-from tokenizers import AddedToken
 
 from tritonkern.model.chat_template import ChatTemplate, Message
 from tritonkern.model.encoders import SPACE_MARK, byte_level_encoder, find_pre_tokenizer, sentencepiece_encoder
@@ -84,8 +83,8 @@ class Tokenizer:
         self._eos = self._role(metadata, "eos", 2 if self._sentencepiece else -1)
         self._start = [self._bos] if self._bos is not None and _scalar(metadata, "add_bos_token", adds_bos) else []
         self.stop_tokens = self._find_stop_tokens(metadata, ids)
-        special = [token for token, index in ids.items() if self._types[index] in SPECIAL_TYPES]
-        self._encoder.add_special_tokens([AddedToken(token, normalized=False) for token in special])
+        self._special = {token: index for token, index in ids.items() if self._types[index] in SPECIAL_TYPES}
+        self._spellings = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, reverse=True))) or '(?!)'})")
 
     def encode(self, text: str) -> list[int]:
         """Starts with BOS if the file asks for it. The spelling of a special token gives that token."""
@@ -115,7 +114,11 @@ class Tokenizer:
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         if invalid := NOT_UTF8.search(text):
             raise ValueError(f"the text is not valid UTF-8 at character {invalid.start()}")
-        return self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        tokens: list[int] = []
+        for position, piece in enumerate(self._spellings.split(text)):
+            if piece:
+                tokens += [self._special[piece]] if position % 2 else self._encoder(piece)
+        return tokens
 
     def _token_bytes(self, index: int) -> bytes:
         # An output matrix may be padded past the vocabulary.
