@@ -1,10 +1,16 @@
-"""`pytest` runs kernels in Triton's interpreter; `pytest --gpu` runs the same cases, and the large ones, on the GPU."""
+"""`pytest` runs kernels in Triton's interpreter; `pytest --gpu` runs the same cases, and the large ones, on the GPU.
+
+`pytest --emulate gfx1151` runs the kernel tests on that card's machine code: see docs/emulator.md.
+"""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.amd.emulator.assembly import TARGETS
 
 settings.register_profile(
     "quick", max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -14,29 +20,61 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernels on the GPU, and add the large cases")
+    parser.addoption("--emulate", choices=TARGETS, help="run the kernels' code for this AMD card in the emulator")
 
 
 def pytest_configure(config):
-    on_gpu = config.getoption("--gpu")
-    # Triton reads this when a kernel is defined, so it is set before tritonkern is imported.
-    os.environ["TRITON_INTERPRET"] = "0" if on_gpu else "1"
+    on_gpu, arch = config.getoption("--gpu"), config.getoption("--emulate")
+    if on_gpu and arch:
+        raise pytest.UsageError("--gpu and --emulate exclude each other")
+    config.addinivalue_line("markers", "emulated: runs with --emulate only")
+    config.addinivalue_line("markers", "sample: in the short run of --emulate that launches every kernel")
+    # Triton reads this when a kernel is defined, so it is set before tritonkern is imported. To Triton "off" is 0, but
+    # only "0" makes ops on CPU tensors run their references.
+    os.environ["TRITON_INTERPRET"] = "0" if on_gpu else "off" if arch else "1"
     os.environ["TRITONKERN_TUNING_DIR"] = os.devnull  # so that the tests see the default tiles
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if on_gpu and not torch.cuda.is_available():
         raise pytest.UsageError(f"--gpu needs a GPU, and torch {torch.__version__} finds none")
+    if arch:
+        from tests.amd.plugin import Emulation
+
+        config.pluginmanager.register(Emulation(arch), "emulation")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("large") and not config.getoption("--gpu"):
             item.add_marker(pytest.mark.skip(reason="runs with --gpu"))
+        if item.get_closest_marker("emulated") and not config.getoption("--emulate"):
+            item.add_marker(pytest.mark.skip(reason="runs with --emulate"))
 
 
 @pytest.fixture(scope="session")
 def device(request):
     """Where kernels run."""
     return torch.device("cuda", 0) if request.config.getoption("--gpu") else torch.device("cpu")
+
+
+@pytest.fixture
+def emulator(request):
+    """The emulated card, for a test marked `emulated`. Its `runs` are those of this test and its fixtures."""
+    return request.config.pluginmanager.get_plugin("emulation").device
+
+
+@pytest.fixture
+def tiles_of(request):
+    """`with tiles_of(arch):` gives the interpreter another card's tiles. A GPU, real or emulated, keeps its own."""
+    from tritonkern.runtime.card import CARDS
+    from tritonkern.runtime.launch import redirecting
+
+    def interpret(launch):
+        if 0 not in launch.grid:
+            launch.kernel[launch.grid](*launch.args, **launch.options)
+
+    is_compiled = request.config.getoption("--gpu") or request.config.getoption("--emulate")
+    return lambda arch: nullcontext() if is_compiled else redirecting(CARDS[arch], interpret)
 
 
 @pytest.fixture

@@ -7,17 +7,15 @@ from tests.recurrent.cases import DELTA, DTYPES, bounds, delta_inputs, name_of, 
 from tritonkern.delta import delta_scan, delta_step, tiles
 from tritonkern.ref import delta as reference
 from tritonkern.ref.accuracy import relative_error
-from tritonkern.runtime.card import CARDS
 
 BF16 = torch.bfloat16
 
 
 @pytest.fixture
-def hopper_tiles(device, monkeypatch):
-    """The interpreter takes the only tiles that solve without the decays. A GPU keeps its own."""
-    if device.type == "cpu":
-        choose = tiles.scan_tile
-        monkeypatch.setattr(tiles, "scan_tile", lambda _, *shape: choose(CARDS["sm_90"], *shape))
+def hopper_tiles(tiles_of):
+    """The only tiles that solve without the decays."""
+    with tiles_of("sm_90"):
+        yield
 
 
 def plain(inputs, log_decay):

@@ -6,10 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.recurrent.cases import CONV, DELTA, DTYPES, OPS, SSD, bounds, is_per_token, name_of, take
-from tritonkern.delta import tiles as delta_tiles
 from tritonkern.ref.accuracy import relative_error
-from tritonkern.runtime.card import CARDS
-from tritonkern.ssd import tiles as ssd_tiles
+from tritonkern.runtime.launch import card_at
 
 BF16 = torch.bfloat16
 every_op = pytest.mark.parametrize("op", OPS, ids=name_of)
@@ -129,17 +127,15 @@ def test_fp16_with_a_state_beyond_its_range(device, op):
 @both_scans
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx1151", "sm_90"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=name_of)
-def test_the_tiles_of_each_card(device, monkeypatch, op, arch, dtype):
-    if device.type != "cpu" and (arch == "sm_90" or dtype != BF16):
-        pytest.skip("a GPU runs its own tile in every other test")
-    tiles = ssd_tiles if op is SSD else delta_tiles
-    choose = tiles.scan_tile
-    monkeypatch.setattr(tiles, "scan_tile", lambda card, *shape: choose(CARDS[arch], *shape))
+def test_the_tiles_of_each_card(device, tiles_of, op, arch, dtype):
     sizes = {"state_dim": 128} if op is SSD else {"key_dim": 128}
-    op.check(packed_inputs(op, device, dtype, [37, 3], **sizes))
-    if (arch, dtype) == ("sm_90", BF16):
-        op.check(packed_inputs(op, device, dtype, [70], **sizes))
-        op.check(packed_inputs(op, device, dtype, [37, 3, 0, 1], **sizes))
+    with tiles_of(arch):
+        if card_at(device).arch != arch:
+            pytest.skip("a card runs only its own tiles")
+        op.check(packed_inputs(op, device, dtype, [37, 3], **sizes))
+        if (arch, dtype) == ("sm_90", BF16):
+            op.check(packed_inputs(op, device, dtype, [70], **sizes))
+            op.check(packed_inputs(op, device, dtype, [37, 3, 0, 1], **sizes))
 
 
 @every_op

@@ -7,24 +7,34 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from tritonkern.runtime import starting
-from tritonkern.runtime.compiling import _AbsentCard
+from tritonkern.runtime.compiling import target_of
 
 
-class FakeGpu(_AbsentCard):
-    """`started` holds what each launcher was given: grid, stream, code and metadata, and then the arguments."""
+class Driver:
+    """As much of a Triton driver as compiling needs."""
 
-    def __init__(self, card, monkeypatch):
-        super().__init__(card)
-        self.device, self.stream, self.started = 0, 7, []
-        monkeypatch.setattr(driver, "_active", self)
-        monkeypatch.setattr(triton.compiler, "compile", self.compile)
-        monkeypatch.setattr(starting, "_known", {})
+    def __init__(self, card):
+        self.card, self.device, self.stream = card, 0, 7
 
     def get_current_device(self):
         return self.device
 
     def get_current_stream(self, device):
         return device, self.stream
+
+    def get_current_target(self):
+        return target_of(self.card)
+
+
+class FakeGpu(Driver):
+    """`started` holds what each launcher was given: grid, stream, code and metadata, and then the arguments."""
+
+    def __init__(self, card, monkeypatch):
+        super().__init__(card)
+        self.started = []
+        monkeypatch.setattr(driver, "_active", self)
+        monkeypatch.setattr(triton.compiler, "compile", self.compile)
+        monkeypatch.setattr(starting, "_known", {})
 
     def compile(self, src, **_):
         return _Variant(src, self.launcher)

@@ -1,6 +1,8 @@
 import torch
+from triton.runtime import driver
 
 from tests.processes import run_without_interpreter
+from tests.runtime.fake_gpu import Driver
 from tritonkern.layers.rope import rope_and_store
 from tritonkern.runtime import compiling
 from tritonkern.runtime.card import CARDS
@@ -21,5 +23,7 @@ if __name__ == "__main__":
         for heads in (1, 2, 4):
             x, index = torch.empty(1, heads, heads, 32, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
             rope_and_store(x, x, x, x, x, index, index, None)
-    kernels = compiling._as_card(card, lambda: list(compiling.compile_all(launches, card)))
+    driver.set_active(Driver(card))
+    kernels = list(compiling.compile_all(launches, card))
+    assert [kernel.hash for kernel in kernels] == [compiling.compile_launch(each, card).hash for each in launches]
     print(len({kernel.hash for kernel in kernels}), forked)

@@ -5,52 +5,68 @@ import multiprocessing
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
+import triton
 from tqdm import tqdm
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.language import target_info
 from triton.runtime import driver
+from triton.runtime.jit import create_function_from_signature
 
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import Launch
 
-
-class _AbsentCard:
-    """As much of a Triton driver as compiling needs."""
-
-    def __init__(self, card: Card) -> None:
-        self.card = card
-
-    def get_current_device(self) -> str:
-        return self.card.arch
-
-    def get_current_stream(self, device: str) -> None:
-        return None
-
-    def get_current_target(self) -> GPUTarget:
-        arch = self.card.arch
-        return GPUTarget(self.card.backend, int(arch[3:]) if self.card.backend == "cuda" else arch, self.card.wave)
+_compiling_for: ContextVar[GPUTarget | None] = ContextVar("compiling_for", default=None)
+_target_of_driver = target_info.current_target
 
 
-def _as_card(card: Card, action: Any) -> Any:
-    previous = driver._active
-    driver.set_active(_AbsentCard(card))
-    try:
-        return action()
-    finally:
-        driver.set_active(previous)
+def _current_target() -> GPUTarget | None:
+    """Triton's `is_hip()` and its kin ask the process's driver, whatever target `triton.compile` was given.
+
+    With this in between, they follow `compile_launch` in its own thread, and the driver in every other.
+    """
+    return _compiling_for.get() or _target_of_driver()
+
+
+_current_target.__triton_builtin__ = True  # type: ignore[attr-defined]
+target_info.current_target = _current_target
+
+
+def target_of(card: Card) -> GPUTarget:
+    return GPUTarget(card.backend, int(card.arch[3:]) if card.backend == "cuda" else card.arch, card.wave)
+
+
+@cache
+def _binder(kernel: Any, card: Card) -> Any:
+    """Triton's own function from a call's arguments to their values by name, their specialisation, and the options."""
+    return create_function_from_signature(kernel.signature, kernel.params, make_backend(target_of(card)))
 
 
 def compile_launch(launch: Launch, card: Card) -> Any:
-    """Triton's compiled kernel, specialised on the arguments exactly as the real launch would be."""
-    return _as_card(card, lambda: launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options))
+    """Triton's compiled kernel, specialised as the real launch would be, and under the same key in the disk cache."""
+    kernel, target = launch.kernel, target_of(card)
+    modes = {
+        "debug": kernel.debug or knobs.runtime.debug,
+        "instrumentation_mode": knobs.compilation.instrumentation_mode,
+    }
+    keywords = modes | launch.options
+    bound = _binder(kernel, card)(*launch.args, **keywords)
+    options, *source = kernel._pack_args(make_backend(target), keywords, *bound)
+    token = _compiling_for.set(target)
+    try:
+        return triton.compile(ASTSource(kernel, *source), target, vars(options))
+    finally:
+        _compiling_for.reset(token)
 
 
 def variant(launch: Launch, card: Card) -> Hashable:
-    """Equal for two launches if they run the same compiled code. It comes from Triton's own argument binder."""
-    binder = _as_card(card, lambda: launch.kernel.device_caches[card.arch][-1])
-    _, specialisation, options = binder(*launch.args, **launch.options)
+    """Equal for two launches if they run the same compiled code."""
+    _, specialisation, options = _binder(launch.kernel, card)(*launch.args, **launch.options)
     return launch.kernel, repr(specialisation), repr(sorted(options.items()))
 
 

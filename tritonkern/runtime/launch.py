@@ -1,7 +1,7 @@
-"""The one place where kernels are launched, so that launches can also be recorded and compiled ahead."""
+"""The one place where kernels are launched, so that launches can also be recorded, compiled ahead or emulated."""
 
 import dis
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tritonkern.runtime.starting import start
 
 
 class Launch(NamedTuple):
-    """A kernel call that was recorded and not run. `options` holds its constants and Triton's launch options."""
+    """A kernel call that has not been run. `options` holds its constants and Triton's launch options."""
 
     kernel: Any
     grid: tuple[int, ...]
@@ -23,28 +23,45 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-_recording: ContextVar[tuple[Card, list[Launch]] | None] = ContextVar("recording", default=None)
+class _Redirection(NamedTuple):
+    card: Card
+    run: Callable[[Launch], object]
+    device_type: str
+
+
+_redirection: ContextVar[_Redirection | None] = ContextVar("redirection", default=None)
+
+
+@contextmanager
+def redirecting(card: Card, run: Callable[[Launch], object], device_type: str = "cpu") -> Iterator[None]:
+    """In this thread, launchers choose tiles for `card` and hand each launch to `run`, even one with an empty grid.
+
+    Ops on tensors of `device_type` call their launchers, and not their references or fakes.
+    """
+    token = _redirection.set(_Redirection(card, run, device_type))
+    try:
+        yield
+    finally:
+        _redirection.reset(token)
 
 
 @contextmanager
 def recording(card: Card) -> Iterator[list[Launch]]:
     """Collect the launches that ops would make on `card`, and run none. With meta tensors it needs no GPU."""
     launches: list[Launch] = []
-    token = _recording.set((card, launches))
-    try:
+    with redirecting(card, launches.append, "meta"):
         yield launches
-    finally:
-        _recording.reset(token)
 
 
-def is_recording() -> bool:
-    return _recording.get() is not None
+def is_redirected(device_type: str) -> bool:
+    active = _redirection.get()
+    return active is not None and active.device_type == device_type
 
 
 def card_at(device: torch.device) -> Card:
     """The card that a launcher chooses tiles for."""
-    active = _recording.get()
-    return active[0] if active else describe(device)
+    active = _redirection.get()
+    return active.card if active else describe(device)
 
 
 def card_of(tensor: Tensor) -> Card:
@@ -70,8 +87,8 @@ def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options
     options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
     if card.family == "hopper":
         options["launch_pdl"] = True
-    if active := _recording.get():
-        active[1].append(Launch(kernel, grid, args, options))
+    if active := _redirection.get():
+        active.run(Launch(kernel, grid, args, options))
     elif 0 not in grid:
         start(kernel, card, grid, args, options)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonkern.runtime.errors import DeviceError
-from tritonkern.runtime.launch import is_recording
+from tritonkern.runtime.launch import is_redirected
 from tritonkern.runtime.primitives import INTERPRETED
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
@@ -20,7 +20,9 @@ _library = torch.library.Library("tritonkern", "FRAGMENT")
 
 def runs_kernels(device: torch.device) -> bool:
     """Whether ops on `device` run Triton kernels. If not, they run the references."""
-    return device.type != "cpu" or (bool(INTERPRETED) and os.environ.get("TRITON_INTERPRET") != "0")
+    if device.type != "cpu":
+        return True
+    return (bool(INTERPRETED) or is_redirected("cpu")) and os.environ.get("TRITON_INTERPRET") != "0"
 
 
 def _is_intercepted() -> bool:
@@ -84,7 +86,7 @@ def register(
         return (launcher if runs_kernels(args[0].device) else reference)(*args)
 
     def on_meta(*args: Any) -> Any:
-        return (launcher if is_recording() else fake)(*args)
+        return (launcher if is_redirected("meta") else fake)(*args)
 
     _library.impl(name, on_gpu, "CUDA")
     _library.impl(name, on_cpu, "CPU")

@@ -1,0 +1,58 @@
+"""What `pytest --emulate ARCH` adds: every test runs on the emulated card, and any finding fails it."""
+
+from collections import Counter
+
+import pytest
+import triton
+
+from tests.amd.device import Device
+from tritonkern.runtime.card import CARDS
+
+# The folders of tests/ that run when no path is given.
+KERNEL_TESTS = ("amd", "delta", "layers", "matmul", "mtp", "quant", "recurrent", "ssd")
+
+
+class Emulation:
+    def __init__(self, arch):
+        self.device, self.launches, self.seconds = Device(CARDS[arch]), Counter(), Counter()
+
+    def pytest_report_header(self):
+        return f"emulating {self.device.card.arch}, with Triton {triton.__version__}"
+
+    def pytest_ignore_collect(self, collection_path, config):
+        is_default = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+        if is_default and collection_path.parent == config.rootpath / "tests":
+            return collection_path.name not in KERNEL_TESTS or None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self):
+        with self.device.active():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        result = yield
+        if findings := self.device.findings():
+            pytest.fail("\n".join(findings[:8]), pytrace=False)
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call):
+        """The report carries the counts, since the test may have run in another process."""
+        report = yield
+        if call.when == "teardown":
+            report.launches = dict(Counter(run.launch.kernel.__name__ for run in self.device.runs))
+            report.seconds = dict(self.device.seconds)
+            self.device.runs.clear()
+            self.device.seconds.clear()
+        return report
+
+    def pytest_runtest_logreport(self, report):
+        self.launches.update(getattr(report, "launches", {}))
+        self.seconds.update(getattr(report, "seconds", {}))
+
+    def pytest_terminal_summary(self, terminalreporter):
+        times = ", ".join(f"{seconds:.0f} s {stage}" for stage, seconds in self.seconds.items())
+        terminalreporter.write_line(
+            f"Emulated {self.launches.total()} launches of {len(self.launches)} kernels: {times}"
+        )
