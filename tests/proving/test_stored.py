@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import pwd
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,28 @@ def test_version_1_of_the_tuning_file_is_used(path):
 def test_a_tuning_file_cannot_change_the_tokens_of_a_routed_tile(path):
     tuning.write_tuning(CARD, {"Q4_K 8x4096x4096 tile 128": tuning.Tuned({"tokens": 32, "rows": 16})})
     assert choose(CARD, Product(384, 2, 8, 4096, 4096, "f16"), None, Type.Q4_K)[0][:2] == (128, 16)
+
+
+def test_tuning_runs_at_once_keep_all_their_entries(path):
+    def tune(run):
+        for job in range(8):
+            tuning.write_tuning(CARD, {f"{run} {job}": tuning.Tuned({}, finished=True)})
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(tune, range(3)))
+    tuning.write_tuning(CARD, {"0 0": tuning.Tuned({"rows": 16})})
+    assert read_tuning(path) == {
+        f"{run} {job}": tuning.Tuned({}, finished=True) for run in range(3) for job in range(8)
+    }
+
+
+def test_a_user_with_no_home_gets_the_default_tiles(path, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", tuning.FOLDER_VARIABLE):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert read_tuning(path) == {}
+    with pytest.raises(ValueError, match="set TRITONKERN_TUNING_DIR"):
+        tuning.write_tuning(CARD, {})
 
 
 def test_another_triton_has_its_own_file(path, monkeypatch):

@@ -166,7 +166,7 @@ def tune(jobs: list[Job], device: torch.device, budget: float, pause: Callable[[
     screen = Screen(card) if device.type == "cuda" else None
 
     def store(job: Job, tuned: Tuned) -> None:
-        write_tuning(card, read_tuning(card) | {job.key: tuned})
+        write_tuning(card, {job.key: tuned})
         choose.cache_clear()
 
     for job in jobs:

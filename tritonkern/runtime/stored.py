@@ -1,10 +1,13 @@
 """The JSON files that tritonkern writes. Each says what it is and its version, and is replaced in one step."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+from filelock import FileLock
+
+from tritonkern.runtime.writing import ANY_FILE, FileKind, json_kind, write_text
 
 Parsed = TypeVar("Parsed")
 Field = TypeVar("Field")
@@ -19,18 +22,26 @@ class StoredFormat(NamedTuple):
     version: int
     remedy: str
 
+    @property
+    def kind(self) -> FileKind:
+        return json_kind(self.name, lambda fields: fields.get("format") == self.name)
+
+    def _text(self, fields: dict[str, Any]) -> str:
+        return json.dumps({"format": self.name, "version": self.version, **fields}, indent=1, allow_nan=False) + "\n"
+
     def write(self, path: Path, fields: dict[str, Any]) -> None:
-        """A reader sees the old file or the new one, even if this process is killed."""
-        text = json.dumps({"format": self.name, "version": self.version, **fields}, indent=1, allow_nan=False)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                print(text, file=file, flush=True)
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        """For a path that the user chose. A file of another kind is refused."""
+        write_text(path, self.kind, self._text(fields))
+
+    def update(self, path: Path, merged: Callable[[], dict[str, Any]]) -> None:
+        """For a file in the cache, which processes share. `merged` reads it afresh, and returns the fields to write.
+
+        A lock is held from the read to the write, so no process loses another's entries. Readers need no lock.
+        """
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            write_text(path, ANY_FILE, self._text(merged()))
 
     def read(self, path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
         """Whatever `parse` trips over is reported as damage, in a ValueError that names the file."""

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.stored import StoredFormat, typed
+from tritonkern.runtime.writing import cache_folder
 
 FOLDER_VARIABLE = "TRITONKERN_TUNING_DIR"
 TUNING = StoredFormat("tritonkern tuning file", 1, "delete it, or run `tritonkern tune --again`")
@@ -53,9 +54,14 @@ def tuning_key(ggml_type: int, shape: tuple[int, ...], decoding: bool, bucket: i
     return f"{Type(ggml_type).name} {'x'.join(str(size) for size in shape if size)} {span}"
 
 
+def _folder() -> Path | None:
+    chosen = os.environ.get(FOLDER_VARIABLE)
+    return Path(os.path.expanduser(chosen)) if chosen else cache_folder()
+
+
 def tuning_path(card: Card) -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or caches / "tritonkern").expanduser()
+    if (folder := _folder()) is None:
+        raise ValueError(f"there is no home folder to keep a tuning file in: set {FOLDER_VARIABLE}")
     return folder / f"{card.arch}-{card.units}-triton-{triton.__version__}.json"
 
 
@@ -73,20 +79,30 @@ def _owner(card: Card) -> dict[str, Any]:
     return {"arch": card.arch, "units": card.units, "triton": triton.__version__}
 
 
-@cache
-def read_tuning(card: Card) -> dict[str, Tuned]:
-    """The entries by their keys. The file is read once, so a process never changes its tiles after warming up."""
-
+def _read(card: Card) -> dict[str, Tuned]:
     def parse(fields: dict[str, Any]) -> dict[str, Tuned]:
         if fields["tuned_on"] != _owner(card):
             raise ValueError("it was made for another card or another Triton")
         return {key: _entry(entry) for key, entry in typed(fields["matmuls"], dict).items()}
 
-    path = tuning_path(card)
-    return TUNING.read(path, parse) if os.path.exists(path) else {}
+    return TUNING.read(path, parse) if _folder() and os.path.exists(path := tuning_path(card)) else {}
 
 
-def write_tuning(card: Card, entries: dict[str, Tuned]) -> None:
-    matmuls = {key: entry._asdict() for key, entry in entries.items()}
-    TUNING.write(tuning_path(card), {"tuned_on": _owner(card), "matmuls": matmuls})
+@cache
+def read_tuning(card: Card) -> dict[str, Tuned]:
+    """The entries by their keys. The file is read once, so a process never changes its tiles after warming up."""
+    return _read(card)
+
+
+def write_tuning(card: Card, entries: dict[str, Tuned], afresh: bool = False) -> None:
+    """Add `entries` to those stored, or with `afresh` to none. An unfinished search never replaces a finished one."""
+
+    def merged() -> dict[str, Any]:
+        stored = {} if afresh else _read(card)
+        for key, entry in entries.items():
+            if entry.finished or key not in stored or not stored[key].finished:
+                stored[key] = entry
+        return {"tuned_on": _owner(card), "matmuls": {key: entry._asdict() for key, entry in stored.items()}}
+
+    TUNING.update(tuning_path(card), merged)
     read_tuning.cache_clear()

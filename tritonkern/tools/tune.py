@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
     files = [open_model(options.model)] if options.model else [synthetic_model(*preset) for preset in presets]
     jobs = model_jobs(card, files, options.max_tokens)
     if options.again:
-        write_tuning(card, {})
+        write_tuning(card, {}, afresh=True)
     left, health, outcomes = pending(jobs, device), Health(device, options.max_temperature), []
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
