@@ -37,7 +37,7 @@ def test_a_padded_sequence_keeps_the_tile_of_a_prompt(op):
         bounds = torch.empty(sequences + 1, dtype=torch.int32, device="meta") if sequences else None
         with recording(CARDS["sm_90"]) as launches:
             op.scan(**op.inputs("meta", torch.bfloat16, 700, heads=128), cu_seqlens=bounds)
-        return launches[-1].options
+        return launches[-2].options
 
     assert walk(None) == walk(1) != walk(4) == walk(200)
 
@@ -48,4 +48,4 @@ def test_no_length_or_batch_needs_its_own_kernel(monkeypatch, pytestconfig):
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True
     )
-    assert result.stdout.splitlines() == ["4 4", "4 4", "3 3", "3 3", "2 2", "2 2"]
+    assert result.stdout.splitlines() == ["5 5", "5 5", "4 4", "4 4", "2 2", "2 2"]

@@ -8,8 +8,10 @@ from torch import Tensor
 from tritonkern.delta import tiles
 from tritonkern.delta.gates import key_head_of
 from tritonkern.delta.prepare import DECAY, ROWS, delta_prepare_kernel
+from tritonkern.delta.rescan import delta_rescan_kernel
 from tritonkern.recurrent.blocks import load_scratch, load_tokens, scratch_blocks, store_tokens, token_blocks
 from tritonkern.recurrent.chunks import chained, product
+from tritonkern.recurrent.rescan import rescan_grid
 from tritonkern.recurrent.sequences import (
     count_packed,
     count_pieces,
@@ -20,7 +22,7 @@ from tritonkern.recurrent.sequences import (
     token_rows,
 )
 from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state
-from tritonkern.recurrent.tiles import matrix_options
+from tritonkern.recurrent.tiles import matrix_options, step_warps
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs
 
@@ -101,24 +103,25 @@ def launch_scan(
     chunks = count_pieces(v, cu_seqlens, walk.chunk)
     gates = final.new_empty((chunks, heads, ROWS.value, walk.chunk))
     operands = v if is_bf16 else final
-    solved = operands.new_empty((batch, length, heads, key_dim))
+    solved = token_rows(operands.new_empty((batch, length, heads, key_dim)))
     scores = scratch_blocks(operands.new_empty((chunks, heads, walk.chunk, walk.chunk)), walk.chunk, walk.descriptors)
 
-    cu_seqlens = packed(cu_seqlens)
+    q_rows, k_rows, v_rows, g_rows, beta_rows, o_rows = map(token_rows, (q, k, v, g, beta, o))
+    A, dt_bias, initial_state, cu_seqlens = map(packed, (A, dt_bias, initial_state, cu_seqlens))
+    bounds = cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale
     shape = {
         "HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "CHUNK": walk.chunk, "TILED": head_order == "tiled",
         **matrix_options(card),
     }  # fmt: skip
     inputs = (
-        *token_rows(q), *token_rows(k), *token_rows(g), *token_rows(beta), packed(A), packed(dt_bias),
-        gates, *token_blocks(solved, walk.chunk, tile.prepare_slice, walk.descriptors), scores,
-        cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale,
+        *q_rows, *k_rows, *g_rows, *beta_rows, A, dt_bias,
+        gates, *token_blocks(solved, walk.chunk, tile.prepare_slice, walk.descriptors), scores, *bounds,
     )  # fmt: skip
-    keys = [part for each in (q, k) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
-    values = [part for each in (v, o) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
+    keys = [arg for x in (q_rows, k_rows) for arg in token_blocks(x, walk.chunk, walk.key_slice, walk.descriptors)]
+    values = [arg for x in (v_rows, o_rows) for arg in token_blocks(x, walk.chunk, walk.block, walk.descriptors)]
     prepared = (
         *keys, *values, *token_blocks(solved, walk.chunk, walk.key_slice, walk.descriptors),
-        gates, scratch_blocks(gates, 2, walk.descriptors), scores, packed(initial_state), final, cu_seqlens, length,
+        gates, scratch_blocks(gates, 2, walk.descriptors), scores, initial_state, final, cu_seqlens, length,
     )  # fmt: skip
     limit = {"maxnreg": tile.most_registers} if tile.most_registers else {}
     for done, stop in tiles.laps(card, tile, len(final), programs, chunks):
@@ -134,4 +137,11 @@ def launch_scan(
             **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block,
             OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
         )  # fmt: skip
+    launch(
+        delta_rescan_kernel, card, rescan_grid(len(final), heads, value_dim),
+        *q_rows, *k_rows, *v_rows, *g_rows, *beta_rows, A, dt_bias, initial_state, final, o, *bounds,
+        HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
+        NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
+        num_warps=step_warps(card, key_dim), num_stages=1,
+    )  # fmt: skip
     return o, final

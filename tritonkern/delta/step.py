@@ -21,10 +21,10 @@ from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import LOG2_E, await_inputs, narrow
 
 # The alignment of the inputs must not choose the code, or it could change the order of a sum.
-_INPUTS = [name + suffix for name in ("q", "k", "v", "g", "beta") for suffix in ("", "_stride")]
+INPUTS = [name + suffix for name in ("q", "k", "v", "g", "beta") for suffix in ("", "_stride")]
 
 
-@triton.jit(do_not_specialize=[*POOL_SCALARS, *_INPUTS])
+@triton.jit(do_not_specialize=[*POOL_SCALARS, *INPUTS])
 def delta_step_kernel(
     states: tl.tensor, record: tl.tensor, slots: tl.tensor, accepted: tl.tensor,
     state_stride: tl.tensor, record_stride: tl.tensor, pool_size: tl.tensor, capacity: tl.tensor, limit: tl.tensor,
@@ -46,7 +46,7 @@ def delta_step_kernel(
     # These loads are in flight while the state's address waits for the slot.
     first = row.to(tl.int64) * tokens
     sources = (q, q_stride, k, k_stride, v, v_stride, g + head, g_stride, beta + head, beta_stride)
-    upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
+    upcoming = load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
     constants = load_decay_constants(A, dt_bias, head)
 
     stored = states + slot * state_stride + ((head * KEY_DIM + n[None, :]) * VALUE_DIM + p[:, None])
@@ -56,16 +56,9 @@ def delta_step_kernel(
     state, entries = catch_up(state, stored, inside, slot_record, part, capacity, count, speculative, KEY_DIM)
 
     for token in range(tokens):
-        query, key, value, raw_decay, raw_rate = upcoming
-        upcoming = _load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
-        query, key = query.to(tl.float32), key.to(tl.float32)
-        if NORMALIZE:
-            query, key = _units(query, key)
-        log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
-        decay = tl.exp2(log_decay * LOG2_E)
-        state *= decay
-        update = rate * (value.to(tl.float32) - tl.sum(state * key[None, :], 1))
-        state = add_update(state, key, update)
+        inputs = upcoming
+        upcoming = load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
+        state, query, decay, key, update = advance(state, inputs, constants, NORMALIZE, A is not None, SIGMOID)
         if (speculative != 0) & live:
             note_update(entries, token, decay, key, update, KEY_DIM)
 
@@ -77,6 +70,23 @@ def delta_step_kernel(
 
 
 @triton.jit
+def advance(
+    state: tl.tensor, inputs: tl.tuple, constants: tl.tuple,
+    NORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr, SIGMOID: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The state after one token's `inputs`; its query; and the decay, key and value of its rank-one update."""
+    query, key, value, raw_decay, raw_rate = inputs
+    query, key = query.to(tl.float32), key.to(tl.float32)
+    if NORMALIZE:
+        query, key = _units(query, key)
+    log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, SOFTPLUS, SIGMOID)
+    decay = tl.exp2(log_decay * LOG2_E)
+    state *= decay
+    update = rate * (value.to(tl.float32) - tl.sum(state * key[None, :], 1))
+    return add_update(state, key, update), query, decay, key, update
+
+
+@triton.jit
 def _units(query: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Both over their norms. As one sum, the squares pass between the warps only once."""
     shrunk = tl.join(query, key) * SHRINK
@@ -85,11 +95,11 @@ def _units(query: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _load_token(
+def load_token(
     sources: tl.tuple, token: tl.tensor, exists: tl.tensor,
     channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """q, k, v, g and beta. They are loaded a token ahead, which hides their latency."""
+    """q, k, v, g and beta. A step loads them a token ahead, which hides their latency."""
     q, q_stride, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride = sources
     return (
         tl.load(q + token * q_stride + keys, exists & has_n, 0.0),

@@ -12,13 +12,12 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritonkern.recurrent.sequences import token_rows
 from tritonkern.runtime.primitives import narrow
 
 
-def token_blocks(x: Tensor | None, chunk: int, block: int, descriptors: bool) -> tuple[Any, int]:
-    """The two kernel arguments for reading or writing x [batch, T, heads, dim] in blocks of [chunk, block]."""
-    x, stride = token_rows(x)
+def token_blocks(tokens: tuple[Tensor | None, int], chunk: int, block: int, descriptors: bool) -> tuple[Any, int]:
+    """The two kernel arguments for blocks [chunk, block] of the `token_rows` of x [batch, T, heads, dim]."""
+    x, stride = tokens
     if x is None or not descriptors or 0 in (stride, x.numel()):
         return x, stride
     if x.shape[3] % block or x.data_ptr() % 16 or stride * x.element_size() % 16:

@@ -20,7 +20,8 @@ from tritonkern.recurrent.blocks import (
     store_tokens,
     token_blocks,
 )
-from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay, spare_buffer
+from tritonkern.recurrent.chunks import causal, chained, fade_between, product, running_decay, spare_buffer
+from tritonkern.recurrent.rescan import rescan_grid
 from tritonkern.recurrent.sequences import (
     count_packed,
     count_pieces,
@@ -31,11 +32,12 @@ from tritonkern.recurrent.sequences import (
     token_rows,
 )
 from tritonkern.recurrent.state import advance_state, inner_products, load_keys, load_state, store_state
-from tritonkern.recurrent.tiles import matrix_options
-from tritonkern.runtime.launch import card_of, ceil_div, launch
+from tritonkern.recurrent.tiles import matrix_options, step_warps
+from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import activate, await_inputs
 from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
+from tritonkern.ssd.rescan import ssd_rescan_kernel
 
 # The rows of `gates` [chunks, heads, ROWS, CHUNK]: the running log2 decay; dt; each token's weight in the new state;
 # and the rounding error of the first row. An EARLY walk, which is for bf16, has 2^decay in the last row.
@@ -147,7 +149,7 @@ def ssd_scan_kernel(
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
             if not EARLY:
-                mix *= fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]
+                mix = causal(mix * (fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]))
             out = inner_products(state, queries, OPERAND) * (fade if EARLY else tl.exp2(decay))[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
@@ -155,7 +157,7 @@ def ssd_scan_kernel(
                 # The matrix units update the state while the scores are weighed. They finish before the next product.
                 state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
                 decay, step = tl.split(load_scratch(gate_blocks, 2 * place, 2, CHUNK).T)
-                mix *= fade_between(decay, None, LEAN=True) * step[:, None]
+                mix = causal(mix * (fade_between(decay, None) * step[:, None]), LEAN=True)
                 spare_buffer(keys + queries)
             out = product(values, mix, out, OPERAND)
             weighted, out = chained(weighted, out), out.T
@@ -212,8 +214,10 @@ def launch_scan(
     scores = final.new_empty((chunks, groups, walk.chunk, walk.chunk)) if tile.share_scores else None
     sums, sum_fades = final.new_empty((places, *final.shape[1:])), final.new_empty((places, heads))
 
-    keys = [part for each in (B, C) for part in token_blocks(each, walk.chunk, walk.key_slice, walk.descriptors)]
-    values = [part for each in (x, z) for part in token_blocks(each, walk.chunk, walk.block, walk.descriptors)]
+    x_rows, dt_rows, B_rows, C_rows, z_rows = map(token_rows, (x, dt, B, C, z))
+    A, dt_bias, initial_state = A.contiguous(), packed(dt_bias), packed(initial_state)
+    keys = [arg for t in (B_rows, C_rows) for arg in token_blocks(t, walk.chunk, walk.key_slice, walk.descriptors)]
+    values = [arg for t in (x_rows, z_rows) for arg in token_blocks(t, walk.chunk, walk.block, walk.descriptors)]
     bounds = (packed(cu_seqlens), len(final), length)
     shape = {
         "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "SLICE": walk.key_slice, "CHUNK": walk.chunk,
@@ -221,18 +225,25 @@ def launch_scan(
     }  # fmt: skip
     launch(
         ssd_prepare_kernel, card, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
-        *token_rows(dt), *keys, packed(A), packed(dt_bias), gates, scores, *bounds, *dt_limit,
+        *dt_rows, *keys, A, dt_bias, gates, scores, *bounds, *dt_limit,
         **shape, SOFTPLUS=dt_softplus, num_warps=4,
     )  # fmt: skip
     gate_rows = 2 if tile.early else ROWS.value
     inputs = (
         *keys, *values, *skip_arguments(D), gates, scratch_blocks(gates, gate_rows, walk.descriptors),
-        scratch_blocks(scores, walk.chunk, walk.descriptors), packed(initial_state), sums, sum_fades, final, *bounds,
+        scratch_blocks(scores, walk.chunk, walk.descriptors), initial_state, sums, sum_fades, final, *bounds,
     )  # fmt: skip
     for out, stages in [(None, tile.sum_stages)] * is_cut + [(y, walk.stages)]:
         launch(
             ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
-            *inputs, segment_length, *token_blocks(out, walk.chunk, walk.block, walk.descriptors),
+            *inputs, segment_length, *token_blocks(token_rows(out), walk.chunk, walk.block, walk.descriptors),
             **shape, HEAD_DIM=head_dim, BLOCK=walk.block, STAGES=stages, num_warps=walk.warps,
         )  # fmt: skip
+    launch(
+        ssd_rescan_kernel, card, rescan_grid(len(final), heads, head_dim),
+        *x_rows, *dt_rows, *B_rows, *C_rows, *z_rows, *skip_arguments(D), A, dt_bias, initial_state, final, y,
+        *bounds, *dt_limit,
+        HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
+        SOFTPLUS=dt_softplus, num_warps=step_warps(card, state_dim), num_stages=1,
+    )  # fmt: skip
     return y, final

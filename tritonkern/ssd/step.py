@@ -23,10 +23,10 @@ from tritonkern.runtime.primitives import LOG2_E, activate, await_inputs, narrow
 from tritonkern.ssd.gates import skip_arguments, step_size
 
 # The alignment of the inputs must not choose the code, or it could change the order of a sum.
-_INPUTS = [name + suffix for name in ("x", "dt", "B", "C", "z") for suffix in ("", "_stride")]
+INPUTS = [name + suffix for name in ("x", "dt", "B", "C", "z") for suffix in ("", "_stride")]
 
 
-@triton.jit(do_not_specialize=[*POOL_SCALARS, *_INPUTS])
+@triton.jit(do_not_specialize=[*POOL_SCALARS, *INPUTS])
 def ssd_step_kernel(
     states: tl.tensor, record: tl.tensor, slots: tl.tensor, accepted: tl.tensor,
     state_stride: tl.tensor, record_stride: tl.tensor, pool_size: tl.tensor, capacity: tl.tensor, limit: tl.tensor,
@@ -49,12 +49,8 @@ def ssd_step_kernel(
     # These loads are in flight while the state's address waits for the slot.
     first = row.to(tl.int64) * tokens
     sources = (x, x_stride, dt + head, dt_stride, B, B_stride, C, C_stride)
-    upcoming = _load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
-    rate, bias = tl.load(A + head).to(tl.float32) * LOG2_E, 0.0
-    if dt_bias is not None:
-        bias = tl.load(dt_bias + head).to(tl.float32)
-    if D is not None:
-        skip = tl.load(D + head * D_head_stride + p * D_stride, has_p).to(tl.float32)
+    upcoming = load_token(sources, first, tokens > 0, channels, has_p, keys, has_n)
+    rate, bias, skip = load_constants(A, dt_bias, D, D_head_stride, D_stride, head, p, has_p)
 
     stored = states + slot * state_stride + (channels[:, None] * STATE_DIM + n[None, :])
     inside = live & has_p[:, None] & has_n[None, :]
@@ -64,21 +60,13 @@ def ssd_step_kernel(
 
     for token in range(tokens):
         value, raw_step, key, query = upcoming
-        upcoming = _load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
-        if z is not None:
-            gate = tl.load(z + (first + token) * z_stride + channels, has_p)
-        value, key = value.to(tl.float32), key.to(tl.float32)
-        step = step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS)
-        decay = tl.exp2(step * rate)
-        state = add_update(state * decay, key, step * value)
+        upcoming = load_token(sources, first + token + 1, token + 1 < tokens, channels, has_p, keys, has_n)
+        gate = None if z is None else tl.load(z + (first + token) * z_stride + channels, has_p)
+        state, decay, update = advance(state, value, raw_step, key, rate, bias, dt_low, dt_high, SOFTPLUS)
         if (speculative != 0) & live:
-            note_update(entries, token, decay, key, step * value, STATE_DIM)
+            note_update(entries, token, decay, key.to(tl.float32), update, STATE_DIM)
 
-        out = tl.sum(state * query.to(tl.float32)[None, :], 1)
-        if D is not None:
-            out += skip * value
-        if z is not None:
-            out *= activate(gate.to(tl.float32), "silu")
+        out = read_out(state, query, value, None if D is None else skip, gate)
         out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
         tl.store(y + (first + token) * (HEADS * HEAD_DIM) + channels, out, has_p)
 
@@ -87,11 +75,47 @@ def ssd_step_kernel(
 
 
 @triton.jit
-def _load_token(
+def load_constants(
+    A: tl.tensor, dt_bias: tl.tensor, D: tl.tensor, D_head_stride: tl.tensor, D_stride: tl.tensor,
+    head: tl.tensor, p: tl.tensor, has_p: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A head's A in base 2, its dt_bias and its D. The last two are 0 if they are None."""
+    rate, bias, skip = tl.load(A + head).to(tl.float32) * LOG2_E, 0.0, 0.0
+    if dt_bias is not None:
+        bias = tl.load(dt_bias + head).to(tl.float32)
+    if D is not None:
+        skip = tl.load(D + head * D_head_stride + p * D_stride, has_p).to(tl.float32)
+    return rate, bias, skip
+
+
+@triton.jit
+def advance(
+    state: tl.tensor, value: tl.tensor, raw_step: tl.tensor, key: tl.tensor, rate: tl.tensor, bias: tl.tensor,
+    dt_low: tl.tensor, dt_high: tl.tensor, SOFTPLUS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The state after one token, exp(dt * A) * state + dt * x B^T; then that decay, and dt * x."""
+    step = step_size(raw_step, bias, dt_low, dt_high, SOFTPLUS)
+    decay, update = tl.exp2(step * rate), step * value.to(tl.float32)
+    return add_update(state * decay, key.to(tl.float32), update), decay, update
+
+
+@triton.jit
+def read_out(state: tl.tensor, query: tl.tensor, value: tl.tensor, skip: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    """(state C + D * x) * silu(z). `skip` is D and `gate` is z; each may be None."""
+    out = tl.sum(state * query.to(tl.float32)[None, :], 1)
+    if skip is not None:
+        out += skip * value.to(tl.float32)
+    if gate is not None:
+        out *= activate(gate.to(tl.float32), "silu")
+    return out
+
+
+@triton.jit
+def load_token(
     sources: tl.tuple, token: tl.tensor, exists: tl.tensor,
     channels: tl.tensor, has_p: tl.tensor, keys: tl.tensor, has_n: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """x, dt, B and C. They are loaded a token ahead, which hides their latency."""
+    """x, dt, B and C. A step loads them a token ahead, which hides their latency."""
     x, x_stride, dt, dt_stride, B, B_stride, C, C_stride = sources
     return (
         tl.load(x + token * x_stride + channels, exists & has_p, 0.0),

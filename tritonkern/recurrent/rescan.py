@@ -1,0 +1,42 @@
+"""Finds the sequences that a chunked scan has to recompute token by token.
+
+A chunk's matrix products multiply later tokens by zero, and 0 * NaN is NaN. So a NaN or an infinity would spoil the
+outputs before it. It also reaches the sequence's last output, which is the only one that has to be read to find it.
+Masking it in the scan's own loop would slow every call.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonkern.recurrent.pool import PART
+from tritonkern.recurrent.sequences import sequence_bounds
+from tritonkern.runtime.launch import ceil_div
+
+# The sequences that one program looks at.
+SEQUENCES = tl.constexpr(32)
+
+
+def rescan_grid(sequences: int, heads: int, values: int) -> tuple[int]:
+    """That of a step, with a group of SEQUENCES in the place of a batch row."""
+    return (ceil_div(sequences, SEQUENCES.value) * heads * ceil_div(values, PART.value),)
+
+
+@triton.jit
+def find_not_finite(
+    out: tl.tensor, cu_seqlens: tl.tensor, group: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    channels: tl.tensor, has_channel: tl.tensor, CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The group's sequences whose last output is not finite in `channels`, with `sequences` in the place of others."""
+    sequence = group * SEQUENCES + tl.arange(0, SEQUENCES)
+    start, end = sequence_bounds(cu_seqlens, tl.minimum(sequence, sequences - 1), length)
+    mask = ((sequence < sequences) & (end > start))[:, None] & has_channel[None, :]
+    last = tl.load(out + (end - 1).to(tl.int64)[:, None] * CHANNELS + channels[None, :], mask, 0.0).to(tl.float32)
+    found = tl.min(tl.where(tl.abs(last) < float("inf"), sequences, sequence[:, None]), 1)
+    # Every thread has read the outputs before any overwrites them.
+    tl.debug_barrier()
+    return found
+
+
+@triton.jit
+def next_sequence(found: tl.tensor, after: tl.tensor, sequences: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(found > after, found, sequences))
