@@ -1,8 +1,8 @@
 """Causal flash attention over a KV cache, for prefill and for decoding.
 
 A tile's rows are (token, head) pairs of one kv head, so a group of heads reads its keys once. For decoding, key block
-j goes to split j % SPLITS. That depends on positions alone, and a block that a token cannot see leaves its sums as
-they are, so a token's bits do not depend on the batch or on the tokens after it.
+j goes to split j % SPLITS. That depends on positions alone, and no token's products read the keys of a later one, so
+a token's bits do not depend on the batch or on the tokens after it.
 """
 
 import torch
@@ -157,19 +157,39 @@ def attention_kernel(
     peak = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-    first_masked = split * KEYS
-    if SPLITS == 1 and not FRUGAL:
-        first_masked = tl.minimum(start + first_row // GROUP + 1, end) // KEYS * KEYS
-        for key in range(0, first_masked, KEYS):
+    first_end = tl.minimum(start + first_row // GROUP + 1, end)  # of the keys that the tile's first token sees
+    if SPLITS == 1:
+        first_masked = 0
+        if not FRUGAL:
+            first_masked = first_end // KEYS * KEYS
+            for key in range(0, first_masked, KEYS):
+                peak, total, mixed = _attend_block(
+                    queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
+                    HEAD_DIM, KEYS, False, ROUND_BY_HAND,
+                )  # fmt: skip
+        for key in tl.range(first_masked, end, KEYS, disable_licm=FRUGAL):
             peak, total, mixed = _attend_block(
                 queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
-                HEAD_DIM, KEYS, False, ROUND_BY_HAND,
+                HEAD_DIM, KEYS, True, ROUND_BY_HAND,
             )  # fmt: skip
-    for key in tl.range(first_masked, end, SPLITS * KEYS, disable_licm=FRUGAL):
-        peak, total, mixed = _attend_block(
-            queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
-            HEAD_DIM, KEYS, True, ROUND_BY_HAND,
-        )  # fmt: skip
+    else:
+        # A weight of 0 does not hide a later token's value: on gfx11 even the sign of a zero product changes a WMMA's
+        # sum. So a block that holds the tile's own tokens is repeated for each, with only that token's keys loaded.
+        tl.static_assert(ROWS <= KEYS)  # such a block is then the last of its split
+        last = (end - 1 - split * KEYS) // (SPLITS * KEYS)
+        last_key = (split + last * SPLITS) * KEYS
+        repeats = tl.maximum(tl.minimum(end, last_key + KEYS) - tl.maximum(first_end, last_key + 1), 0)
+        for step in range(last + 1 + repeats):
+            key = (split + tl.minimum(step, last) * SPLITS) * KEYS
+            block_end = tl.minimum(end, key + KEYS)
+            seen_end = block_end - tl.maximum(step - last, 0)
+            new_peak, new_total, new_mixed = _attend_block(
+                queries, keys, values, scales, key, seen_end, positions, scale, peak, total, mixed,
+                HEAD_DIM, KEYS, True, ROUND_BY_HAND,
+            )  # fmt: skip
+            own = tl.minimum(positions + 1, block_end) == seen_end
+            peak, total = tl.where(own, new_peak, peak), tl.where(own, new_total, total)
+            mixed = tl.where(own[:, None], new_mixed, mixed)
 
     # A row that saw no key has a total of 0. The merge does not read it.
     total = tl.maximum(total, 1e-30)
