@@ -10,6 +10,10 @@ from torch import Tensor
 WORD = 0xFFFFFFFF
 # The target's share in the distribution after a rejection. It decides only when rounding leaves nothing else.
 FALLBACK = 1e-20
+# A draft this much less likely than its row's likeliest token was not drawn from that row, so the row is ignored.
+LEAST_DRAFT_WEIGHT = 2.0**-40
+# With `require_finite`, this takes the place of the token for a row of logits that holds NaN or an infinity.
+NOT_FINITE = -2
 
 
 def philox(seeds: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
@@ -47,6 +51,7 @@ def verify_drafts(
     seeds: Tensor | None,
     positions: Tensor | None,
     filtered: bool,
+    require_finite: bool,
 ) -> tuple[Tensor, Tensor]:
     """`settings` is (temperature, top_k, top_p, min_p), or None for greedy. The last three count only if `filtered`."""
     _, places, vocabulary = target_logits.shape
@@ -62,13 +67,16 @@ def verify_drafts(
             scores = p / -torch.log1p(-uniforms[0])
         else:
             # Keep a draft with probability p / q; otherwise draw from what p has beyond q.
-            drafted = ids == drafts[..., None]
-            q = torch.nn.functional.pad(probabilities(draft_logits, temperature), (0, 0, 0, 1))
+            q = probabilities(draft_logits, temperature) * (draft_logits < torch.inf).all(-1, keepdim=True)
+            q = torch.nn.functional.pad(q, (0, 0, 0, 1))
+            drafted = (ids == drafts[..., None]) & (q > LEAST_DRAFT_WEIGHT * q.amax(-1, keepdim=True))
             q *= drafted.any(-1, keepdim=True)
             scores = ((p - q).clamp(min=0) + FALLBACK * p) / -torch.log1p(-uniforms[1])
             scores[drafted & (uniforms[2] * q < p)] = torch.inf
     winners = scores.argmax(-1)
-    counts = (winners == drafts).cumprod(1).sum(1) + 1
+    if require_finite:
+        winners[~target_logits.isfinite().all(-1)] = NOT_FINITE
+    counts = ((winners == drafts) & (winners >= 0)).cumprod(1).sum(1) + 1
     return winners.where(place < counts[:, None], -1), counts
 
 
@@ -79,6 +87,8 @@ def commit_tokens(
     counts.zero_()
     for row, run in enumerate(tokens.tolist()):
         for place, token in enumerate(run):
+            if token == NOT_FINITE and positions[row] < limits[row]:
+                kept[row, place], limits[row] = token, positions[row]
             if token < 0 or positions[row] >= limits[row]:
                 break
             kept[row, place] = latest[row] = token

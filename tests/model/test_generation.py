@@ -1,11 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 
-from tests.model.variants import MODELS, TOKENS, load_quickly
-from tritonkern.runtime.errors import TooLargeError, UnsupportedError
+from tests.model.variants import MODELS, TOKENS, edited, load_quickly, smallest_qwen
+from tritonkern.ref.quant import dequantize
+from tritonkern.runtime.errors import NotFiniteError, TooLargeError, UnsupportedError
 from tritonkern.timing.synthetic import write_gguf
 
 PROMPT = TOKENS[:9]
@@ -97,3 +100,83 @@ def test_bad_requests(model):
             model.generate(prompt)
     with pytest.raises(ValueError, match="max_tokens is -1"):
         model.generate(PROMPT, -1)
+
+
+def test_tensors_and_numpy_scalars_act_as_their_numbers(model):
+    tokens = model.generate(PROMPT, 6).tokens
+    for stop_tokens in [torch.tensor(tokens[2])], torch.tensor([tokens[2]]), np.array(tokens[2:3]), iter(tokens[2:3]):
+        result = model.generate(PROMPT, np.int64(6), stop_tokens=stop_tokens)
+        assert (result.tokens, result.finish_reason) == (tokens[: tokens.index(tokens[2])], "stop")
+    sampled = model.generate(PROMPT, 4, torch.tensor(0.5), top_k=np.int32(9), seed=torch.tensor(3))
+    assert sampled.tokens == model.generate(PROMPT, 4, 0.5, top_k=9, seed=3).tokens
+
+
+def test_a_wrong_type_is_named(model):
+    wrong = {
+        "prompt": [b"hi", bytearray(b"hi"), {"role": "user", "content": "hi"}, ["hi"], 7],
+        "stop_tokens": [["\n"], "\n", b"\n", 5, [1.0], [[1]]],
+        "temperature": [None, "0.7"],
+        "max_tokens": [None, 1.5],
+        "top_k": [None, 0.5],
+        "top_p": [None],
+        "min_p": ["0"],
+        "seed": ["1", 1.5],
+        "draft_length": ["2"],
+        "drafter": [None],
+        "on_token": ["print"],
+    }
+    for name, values in wrong.items():
+        for value in values:
+            with pytest.raises(TypeError, match=f"^{name} must be"):
+                model.generate(**{"prompt": PROMPT, name: value})
+    with pytest.raises(TypeError, match="prompts must be a list of prompts, not bytes"):
+        model.generate_batch(b"hi")
+
+
+def spoiled(file, name, index=1):
+    """`file`, with one NaN in a float32 tensor."""
+    values = file.read(name, "cpu").clone()
+    values.view(torch.float32).view(-1)[index] = torch.nan
+    return edited(file, add={name: (file.tensors[name].ggml_type, file.tensors[name].shape, values)})
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("blk.1.attn_norm.weight", {}),
+        ("blk.1.attn_k_norm.weight", {"kv_cache": "q8_0"}),
+        ("blk.0.ffn_gate_inp_shexp.weight", {}),
+    ],
+)
+def test_logits_that_are_not_finite_are_an_error(device, name, options):
+    model = load_quickly(spoiled(smallest_qwen(), name), device, mtp=False, context=16, **options)
+    with pytest.raises(NotFiniteError, match="not finite at token 1 of the reply to prompt 0"):
+        model.generate([1, 2, 3], 4)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_reply_keeps_its_tokens_up_to_broken_logits(device, references, temperature):
+    """The embedding of the reply's third token is NaN, so the next request is sound."""
+    file = smallest_qwen()
+    table = dequantize(file.read("token_embd.weight", "cpu"), file.tensors["token_embd.weight"].ggml_type)
+
+    def loaded():
+        weight = Type.F32, tuple(table.shape), table.view(torch.uint8)
+        return load_quickly(edited(file, add={"token_embd.weight": weight}), device, mtp=True, context=16)
+
+    options = {"temperature": temperature, "seed": 0, "stop_tokens": (), "draft_length": 2}
+    tokens = loaded().generate([1, 2], 6, **options).tokens
+    table[tokens[2]] = torch.nan
+    model, seen, sound = loaded(), [], tokens[: tokens.index(tokens[2]) + 1]
+    with pytest.raises(NotFiniteError, match=f"at token {len(sound) + 1} of"):
+        model.generate([1, 2], 6, on_token=lambda token, _: seen.append(token), **options)
+    assert seen == sound == model.generate([1, 2], len(sound), **options).tokens
+
+
+def test_a_broken_head_changes_no_token(device, references):
+    file = smallest_qwen()
+    model = load_quickly(spoiled(file, "blk.2.nextn.enorm.weight"), device, mtp=True, mtp_p_min=0.1, context=16)
+    result = model.generate([1, 2], 6, draft_length=2)
+    assert result.tokens == load_quickly(file, device, mtp=False, context=16).generate([1, 2], 6).tokens
+    assert result.drafts_made == 0

@@ -65,7 +65,9 @@ def _stored_form(
         GROUPS: tl.constexpr = (HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN
         inside = tl.where(tl.arange(0, x.shape[1])[None, :] < HEAD_DIM, x, 0.0)
         grouped = tl.reshape(inside, x.shape[0], x.shape[1] // SCALE_SPAN, SCALE_SPAN)
-        factors = narrow(tl.max(tl.abs(grouped), 2) / 127, tl.bfloat16)
+        # int8 has no NaN and `tl.max` skips it. An infinite scale carries it on.
+        magnitudes = tl.where(grouped == grouped, tl.abs(grouped), float("inf"))
+        factors = narrow(tl.max(magnitudes, 2) / 127, tl.bfloat16)
         groups = tl.arange(0, x.shape[1] // SCALE_SPAN)[None, :]
         tl.store(scales + (rows * 2 + WHICH) * GROUPS + groups, factors, kept & (groups < GROUPS))
         divisors = factors.to(tl.float32)[:, :, None]

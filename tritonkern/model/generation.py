@@ -4,12 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
 from tritonkern.model.rounds import Drafter, Outcome, Report, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.mtp.sampling import Sampling, row_seeds
+from tritonkern.runtime.checks import as_integer, as_token_ids
+from tritonkern.runtime.errors import NotFiniteError
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,13 @@ class Options(Sampling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in (("max_tokens", self.max_tokens), ("draft_length", self.draft_length or 0)):
-            if not isinstance(value, int) or value < 0:
-                raise ValueError(f"{name} is {value!r}; expected a whole number, 0 or more")
+        self._convert("max_tokens", partial(as_integer, least=0))
+        optional = {"seed": as_integer, "draft_length": partial(as_integer, least=0), "stop_tokens": as_token_ids}
+        for name, convert in optional.items():
+            if getattr(self, name) is not None:
+                self._convert(name, convert)
+        if not isinstance(self.drafter, Drafter):
+            raise TypeError(f"drafter must be an instance of Drafter, not {type(self.drafter).__name__}")
 
 
 @dataclass(frozen=True)
@@ -168,3 +175,9 @@ class Loop:
             if not reply.stopped:
                 reply.tokens.append(token)
                 self.on_token(reply.index, token)
+        if outcome.not_finite:
+            raise NotFiniteError(
+                f"the model's logits are not finite at token {len(reply.tokens) + 1:,} of the reply to prompt "
+                f"{reply.index}: its file is damaged, or {self.runner.plan.device} computes wrongly. "
+                "`tritonkern check MODEL` shows which"
+            )

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ from tritonkern.model.runner import Runner
 from tritonkern.model.tokenizer import load_tokenizer
 from tritonkern.model.warmup import warm_up, why_no_warm_up
 from tritonkern.runtime.discovery import choose_devices, wider_choices
-from tritonkern.runtime.errors import TooLargeError
+from tritonkern.runtime.errors import NotFiniteError, TooLargeError
 
 __all__ = ["Model", "load", "plan_load"]
 
@@ -70,7 +71,8 @@ def _make_first_requests(model: Model) -> None:
     """torch loads each of its own kernels at its first use. The caller's random numbers are left as they were."""
     with torch.random.fork_rng([device for device in {*model.devices} if device.type == "cuda"]):
         for seed, stop_tokens in (0, [0]), (None, None):
-            model.generate([0], 1, seed=seed, stop_tokens=stop_tokens)
+            with suppress(NotFiniteError):  # a real request reports it, on any device
+                model.generate([0], 1, seed=seed, stop_tokens=stop_tokens)
 
 
 @plain_tensors

@@ -1,8 +1,7 @@
 """The model that `load` returns, and conversations with it."""
 
-import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from tritonkern.model.prefix import Prefix, shared_length
 from tritonkern.model.rounds import Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.model.tokenizer import Tokenizer
+from tritonkern.runtime.checks import as_token_ids
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
 
@@ -24,6 +24,16 @@ Prompt = TokenIds | str | Sequence[Message]
 OnToken = Callable[[int, str], object]
 # The cache outlives a call, and a tensor made in a caller's inference mode could not be updated outside it.
 plain_tensors = torch.inference_mode(False)
+
+
+def _check_callback(on_token: object) -> None:
+    if on_token is not None and not callable(on_token):
+        raise TypeError(f"on_token must be a function, not {type(on_token).__name__}")
+
+
+def _without_index(on_token: OnToken | None) -> Callable[[int, int, str], object] | None:
+    _check_callback(on_token)
+    return None if on_token is None else lambda _, token, text: on_token(token, text)
 
 
 class Model:
@@ -47,7 +57,7 @@ class Model:
     @plain_tensors
     def logits(self, token_ids: TokenIds) -> Tensor:
         """float32 [T, vocabulary] on the model's device: row t predicts the token after token t."""
-        tokens = self._on_device(token_ids)
+        tokens = self._on_device("token_ids", token_ids)
         with self._turn:
             self.runner.reserve(len(tokens))
             # One micro-batch's logits are held twice.
@@ -78,7 +88,7 @@ class Model:
         model.
         """
         settings = Options(temperature, max_tokens=max_tokens, **options)
-        return self._generate([prompt], settings, on_token and (lambda _, *piece: on_token(*piece)))[0]
+        return self._generate([prompt], settings, _without_index(on_token))[0]
 
     def generate_batch(
         self,
@@ -90,8 +100,9 @@ class Model:
         **options: Any,
     ) -> list[Generation]:
         """`generate` for each prompt, `load`'s `batch` at a time. `on_token` first gets the prompt's index."""
-        if isinstance(prompts, str):
-            raise TypeError("prompts must be a list of prompts, not a string")
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        _check_callback(on_token)
         return self._generate(prompts, Options(temperature, max_tokens=max_tokens, **options), on_token)
 
     def conversation(self, system: str | None = None, **variables: Any) -> "Conversation":
@@ -106,7 +117,7 @@ class Model:
         on_token: Callable[[int, int, str], object] | None,
         read: Callable[[Runner, Tensor, int], Tensor] = read_afresh,
     ) -> list[Generation]:
-        tokenizer, tokens = self.tokenizer, [self._on_device(self._encode(prompt)) for prompt in prompts]
+        tokenizer, tokens = self.tokenizer, [self._on_device("prompt", self._encode(prompt)) for prompt in prompts]
         if not all(map(len, tokens)):
             raise ValueError("the prompt is empty; it needs at least one token")
         if options.stop_tokens is None and tokenizer:
@@ -127,15 +138,14 @@ class Model:
         return self.tokenizer
 
     def _encode(self, prompt: Any) -> TokenIds:
+        if isinstance(prompt, bytes | bytearray | Mapping):
+            raise TypeError(f"prompt must be a string, token ids or a list of messages, not {type(prompt).__name__}")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self._text_tokenizer().encode_chat(prompt)
         return self._text_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
 
-    def _on_device(self, token_ids: Any) -> Tensor:
-        try:
-            ids = list(map(operator.index, token_ids.tolist() if isinstance(token_ids, Tensor) else token_ids))
-        except TypeError as error:
-            raise TypeError(f"token ids must be a flat sequence of integers: {error}") from None
+    def _on_device(self, name: str, token_ids: Any) -> Tensor:
+        ids = as_token_ids(name, token_ids)
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
@@ -177,9 +187,7 @@ class Conversation:
 
         with self.model._turn:
             prefix.reused = 0
-            (result,) = self.model._generate(
-                [prompt], settings, on_token and (lambda _, *piece: on_token(*piece)), read
-            )
+            (result,) = self.model._generate([prompt], settings, _without_index(on_token), read)
             if max_tokens:
                 prefix.extend(self.model.runner, prompt + result.tokens)
         self.messages += [messages[-1], {"role": "assistant", "content": result.text}]

@@ -18,15 +18,17 @@ from tritonkern.mtp.commit import commit_tokens
 from tritonkern.mtp.sampling import Sampling
 from tritonkern.mtp.verify import verify
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
+from tritonkern.ref.verify import NOT_FINITE
 from tritonkern.runtime.launch import ceil_pow2
 
 
 class Outcome(NamedTuple):
-    """What a round gave one slot."""
+    """What a round gave one slot. If `not_finite`, the logits after its tokens were broken, and the reply has ended."""
 
     tokens: list[int]
     drafted: int
     accepted: int
+    not_finite: bool
 
 
 class Report:
@@ -57,7 +59,8 @@ class Report:
         for inputs, kept in self._table.tolist():
             drafts, tokens = [*inputs[1 : self.drafts + 1], -1], [token for token in kept if token >= 0]
             accepted = sum(draft == token for draft, token in zip(drafts, tokens, strict=False))
-            outcomes.append(Outcome(tokens, drafts.index(-1) if tokens else 0, accepted))
+            drafted = next(index for index, draft in enumerate(drafts) if draft < 0) if tokens else 0
+            outcomes.append(Outcome(tokens, drafted, accepted, NOT_FINITE in kept))
         return outcomes, seconds
 
 
@@ -127,8 +130,9 @@ class Rounds:
         self.runner.replay(("draft", batch, length, self._filtered), partial(self._draft, batch, length))
 
     def _sample(self, rows: slice, logits: Tensor, positions: Tensor) -> Tensor:
+        """Broken logits give NOT_FINITE. From the head, that only ends the draft."""
         drafts = self.drafts[rows, : logits.shape[1] - 1]
-        return verify(logits, drafts, None, self._settings, self._seeds[rows], positions, self._filtered)[0]
+        return verify(logits, drafts, None, self._settings, self._seeds[rows], positions, self._filtered, True)[0]
 
     def _draft(self, batch: int, length: int) -> None:
         """A draft is sampled with the noise that the trunk's sample will have, so close distributions agree."""
@@ -143,7 +147,7 @@ class Rounds:
             logits, hidden = head.logits(outputs), outputs.floats()[:, None]
             tokens = self._sample(rows, logits[:, None], positions[place])
             if p_min:
-                chances = (logits.gather(1, tokens) - logits.logsumexp(1, keepdim=True)).exp()
+                chances = (logits.gather(1, tokens.clamp(min=0)) - logits.logsumexp(1, keepdim=True)).exp()
             drafts.append(tokens.where(chances >= p_min, -1) if p_min else tokens)
         self.drafts[rows, :length] = torch.cat(drafts, 1)
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonkern.mtp.verify import NOT_FINITE
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
 from tritonkern.ref import verify as reference
 from tritonkern.runtime.launch import card_of, launch
@@ -22,9 +23,11 @@ def commit_kernel(
     position, limit = tl.load(positions + row), tl.load(limits + row)
     stopping = tl.load(stops + run, run >= 0, 0) != 0
     limit = tl.min(tl.where(stopping, tl.minimum(position + places + 1, limit), limit))
-    keeping = (run >= 0) & (position + places < limit)
+    reached = position + places < limit
+    keeping = (run >= 0) & reached
+    limit = tl.min(tl.where(reached & (run == NOT_FINITE), position + places, limit))
     count = tl.sum(keeping.to(tl.int64))
-    tl.store(kept + row * kept_stride + places, tl.where(keeping, run, -1))
+    tl.store(kept + row * kept_stride + places, tl.where(reached, run, -1))
     tl.store(latest + row * latest_stride, tl.max(tl.where(places == count - 1, run, 0)), count > 0)
     tl.store(counts + row, count)
     tl.store(positions + row, position + count)
@@ -37,7 +40,8 @@ def _launch(
     """Cut each run of `tokens` [B, n], padded with -1, at its limit or after a token that `stops` [V] marks.
 
     What is left goes to `kept` [B, 16], its last token to `latest` [B], and its length to `counts` [B]. `positions` [B]
-    advance by that length, and a stop token lowers `limits` [B] to the position after it.
+    advance by that length, and a stop token lowers `limits` [B] to the position after it. NOT_FINITE ends a run too:
+    it goes to `kept`, and is not counted.
     """
     launch(
         commit_kernel, card_of(tokens), (len(tokens),), tokens, stops, positions, limits, kept, latest, counts,

@@ -38,10 +38,20 @@ def own_part(PART: tl.constexpr, PARTS: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def load_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """NaN and padding count as -inf, and +inf as the largest float."""
-    x = tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY, float("-inf")).to(tl.float32)
+def load_raw_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """Padding is -inf."""
+    return tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY, float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def clean_logits(x: tl.tensor) -> tl.tensor:
+    """NaN counts as -inf, and +inf as the largest float."""
     return tl.where(x == x, tl.minimum(x, LARGEST), float("-inf"))
+
+
+@triton.jit
+def load_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    return clean_logits(load_raw_logits(logits, row, ids, VOCABULARY))
 
 
 @triton.jit
@@ -78,12 +88,15 @@ def kept_weights(
 
 @triton.jit
 def find_peaks(
-    logits: tl.tensor, peaks: tl.tensor,
+    logits: tl.tensor, peaks: tl.tensor, IS_DRAFT: tl.constexpr,
     VOCABULARY: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """NaN or +inf in a draft's row gives it a maximum of +inf, and so a probability of 0 for every token."""
     await_inputs()
     row, ids = own_part(PART, PARTS)
-    tl.store(peaks + tl.program_id(0), tl.max(load_logits(logits, row, ids, VOCABULARY)))
+    x = load_raw_logits(logits, row, ids, VOCABULARY)
+    x = tl.where(x == x, x, float("inf")) if IS_DRAFT else clean_logits(x)
+    tl.store(peaks + tl.program_id(0), tl.max(x))
 
 
 @triton.jit
@@ -140,12 +153,12 @@ def narrow_cut(
     tl.store(tallies + (now * PARTS + part) * DIGITS + digits, tl.sum(tl.where(reaching, weights[None, :], 0.0), 1))
 
 
-def weigh(logits: Tensor, settings: Tensor, filtered: bool, normalised: bool) -> Distribution:
+def weigh(logits: Tensor, settings: Tensor, filtered: bool, normalised: bool, is_draft: bool = False) -> Distribution:
     """Of contiguous logits [rows, V]. There are cuts only if `filtered`, and totals only if `normalised`."""
     card, rows = card_of(logits), len(logits)
     shape = row_parts(card, logits.shape[1])
     grid, peaks, cuts, totals = (rows * shape["PARTS"],), settings.new_empty((rows, shape["PARTS"])), None, None
-    launch(find_peaks, card, grid, logits, peaks, **shape)
+    launch(find_peaks, card, grid, logits, peaks, IS_DRAFT=is_draft, **shape)
     if filtered:
         cuts = logits.new_zeros(rows, dtype=torch.int64)
         tallies = peaks.new_empty((rows, 2, shape["PARTS"], DIGITS.value))

@@ -1,11 +1,14 @@
 """The settings and seeds of a sample, in the form that the kernels read from the device."""
 
 import math
-import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tritonkern.runtime.checks import as_integer, as_number
 
 # Temperatures are held within this factor of 1, so that they and their inverses times a logit fit float32.
 TEMPERATURE_RANGE = 1e20
@@ -23,14 +26,20 @@ class Sampling:
     min_p: float = 0.0
 
     def __post_init__(self) -> None:
+        for name in ("temperature", "top_k", "top_p", "min_p"):
+            self._convert(name, as_integer if name == "top_k" else as_number)
         for name, valid, expected in (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a whole number, or 0 for no limit"),
+            ("top_k", self.top_k >= 0, "a whole number, or 0 for no limit"),
             ("top_p", 0 < self.top_p <= 1, "more than 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "0 to 1"),
         ):
             if not valid:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; expected {expected}")
+
+    def _convert(self, name: str, convert: Callable[[str, Any], object]) -> None:
+        """Replace a field by its plain Python value, so that a tensor or a NumPy scalar acts as the number it holds."""
+        object.__setattr__(self, name, convert(name, getattr(self, name)))
 
     @property
     def greedy(self) -> bool:
@@ -52,4 +61,4 @@ def row_seeds(seed: int | None, rows: int, device: torch.device) -> Tensor:
     """int64 [rows]. With None they come from torch's generator for the device."""
     if seed is None:
         return torch.randint(2**62, (rows,), device=device)
-    return torch.arange(rows, device=device) * ROW_SPACING + ((operator.index(seed) + 2**63) % 2**64 - 2**63)
+    return torch.arange(rows, device=device) * ROW_SPACING + ((as_integer("seed", seed) + 2**63) % 2**64 - 2**63)

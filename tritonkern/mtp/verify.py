@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.mtp.filters import TEMPERATURE, Distribution, kept_weights, load_logits, load_parts, own_part, weigh
+from tritonkern.mtp.filters import (
+    LARGEST,
+    TEMPERATURE,
+    Distribution,
+    clean_logits,
+    kept_weights,
+    load_logits,
+    load_parts,
+    load_raw_logits,
+    own_part,
+    weigh,
+)
 from tritonkern.mtp.sampling import Sampling, row_seeds
 from tritonkern.mtp.tiles import MAX_VOCABULARY, row_parts
 from tritonkern.ref import verify as reference
@@ -15,6 +26,8 @@ from tritonkern.runtime.primitives import await_inputs
 from tritonkern.runtime.registry import register
 
 FALLBACK = tl.constexpr(reference.FALLBACK)
+LEAST_DRAFT_WEIGHT = tl.constexpr(reference.LEAST_DRAFT_WEIGHT)
+NOT_FINITE = tl.constexpr(reference.NOT_FINITE)
 PLACES_AT_ONCE = tl.constexpr(16)
 
 
@@ -41,13 +54,18 @@ def race_parts(
     logits: tl.tensor, peaks: tl.tensor, cuts: tl.tensor, totals: tl.tensor,
     draft_logits: tl.tensor, draft_peaks: tl.tensor, draft_cuts: tl.tensor, draft_totals: tl.tensor,
     draft_tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
-    best_scores: tl.tensor, best_ids: tl.tensor, drafts: int, token_stride: int,
+    offsets: tl.tensor, best_scores: tl.tensor, best_ids: tl.tensor, drafts: int, token_stride: int,
+    REQUIRE_FINITE: tl.constexpr,
     VOCABULARY: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first arguments are two Distributions. A draft that is kept by its odds gets an infinite score."""
+    """The first arguments are two Distributions. A draft that is kept by its odds gets an infinite score.
+
+    A part's score is offsets + best_scores. Kept apart, a large logit cannot round a small temperature's noise away.
+    """
     await_inputs()
     row, ids = own_part(PART, PARTS)
-    scores = load_logits(logits, row, ids, VOCABULARY)
+    raw = load_raw_logits(logits, row, ids, VOCABULARY)
+    scores, offset = clean_logits(raw), 0.0
     if settings is not None:
         temperature = tl.load(settings + TEMPERATURE)
         if temperature > 0:
@@ -60,26 +78,36 @@ def race_parts(
                 scores = tl.where(p > 0, scores, float("-inf"))
             if draft_logits is None:
                 # The order of p / clock, with no need for the row's peak or total.
-                scores -= temperature * tl.log(_clock(words[0]))
+                offset = tl.maximum(tl.max(scores), -LARGEST)
+                scores = (scores - offset) - temperature * tl.log(_clock(words[0]))
             else:
                 token = tl.load(draft_tokens + sequence * token_stride + place, place < drafts, -1)
                 p, q = p / _total(totals, row, PARTS, PADDED), tl.zeros_like(p)
                 if (token >= 0) & (token < VOCABULARY):
                     draft_row = row - sequence
-                    x = load_logits(draft_logits, draft_row, ids, VOCABULARY)
-                    q = kept_weights(x, draft_row, ids, settings, draft_peaks, draft_cuts, PARTS, PADDED)
-                    q /= _total(draft_totals, draft_row, PARTS, PADDED)
+                    x = load_logits(draft_logits, draft_row, token, VOCABULARY)
+                    if kept_weights(x, draft_row, ids, settings, draft_peaks, None, PARTS, PADDED) < LEAST_DRAFT_WEIGHT:
+                        token = tl.full((), -1, token.dtype)
+                    else:
+                        row_logits = load_logits(draft_logits, draft_row, ids, VOCABULARY)
+                        q = kept_weights(row_logits, draft_row, ids, settings, draft_peaks, draft_cuts, PARTS, PADDED)
+                        q /= _total(draft_totals, draft_row, PARTS, PADDED)
                 scores = (tl.maximum(p - q, 0.0) + FALLBACK * p) / _clock(words[1])
                 scores = tl.where((ids == token) & (_uniform(words[2]) * q < p), float("inf"), scores)
+    if REQUIRE_FINITE:
+        broken = (ids < VOCABULARY) & ~(tl.abs(raw) <= LARGEST)
+        scores, ids = tl.where(broken, float("inf"), scores), tl.where(broken, NOT_FINITE, ids)
     best = tl.max(scores)
+    tl.store(offsets + tl.program_id(0), offset)
     tl.store(best_scores + tl.program_id(0), best)
     tl.store(best_ids + tl.program_id(0), tl.min(tl.where(scores == best, ids, VOCABULARY - 1)))
 
 
 @triton.jit(do_not_specialize=["draft_tokens", "drafts", "token_stride"])
 def accept_drafts(
-    best_scores: tl.tensor, best_ids: tl.tensor, draft_tokens: tl.tensor, tokens: tl.tensor, counts: tl.tensor,
-    drafts: int, token_stride: int, VOCABULARY: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
+    offsets: tl.tensor, best_scores: tl.tensor, best_ids: tl.tensor, draft_tokens: tl.tensor,
+    tokens: tl.tensor, counts: tl.tensor, drafts: int, token_stride: int,
+    VOCABULARY: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence keeps its winners up to the first that is not its draft."""
     await_inputs()
@@ -90,9 +118,11 @@ def accept_drafts(
         rows = sequence * (drafts + 1) + places
         cells, present = rows[:, None] * PARTS + parts, (places <= drafts)[:, None] & (parts < PARTS)
         scores, ids = tl.load(best_scores + cells, present, float("-inf")), tl.load(best_ids + cells, present, 0)
+        offset = tl.load(offsets + cells, present, -LARGEST)
+        scores += tl.maximum(offset - tl.max(offset, 1)[:, None], -LARGEST)
         drafted = tl.load(draft_tokens + sequence * token_stride + places, places < drafts, -1)
         winners = tl.min(tl.where(present & (scores == tl.max(scores, 1)[:, None]), ids, VOCABULARY - 1), 1)
-        last = tl.min(tl.where(winners == drafted, last, tl.minimum(places, last)))
+        last = tl.min(tl.where((winners == drafted) & (winners >= 0), last, tl.minimum(places, last)))
         tl.store(tokens + rows, tl.where(places <= last, winners, -1), places <= drafts)
     tl.store(counts + sequence, last + 1)
 
@@ -110,22 +140,23 @@ def _launch(
     seeds: Tensor | None,
     positions: Tensor | None,
     filtered: bool,
+    require_finite: bool,
 ) -> tuple[Tensor, Tensor]:
     batch, places, vocabulary = target_logits.shape
     card, rows = card_of(target_logits), target_logits.flatten(0, 1).contiguous()
     target, draft = Distribution(rows), Distribution()
     if settings is not None and draft_logits is not None:
-        draft = weigh(draft_logits.flatten(0, 1).contiguous(), settings, False, True)
+        draft = weigh(draft_logits.flatten(0, 1).contiguous(), settings, False, True, is_draft=True)
     if settings is not None and (filtered or draft_logits is not None):
         target = weigh(rows, settings, filtered, draft_logits is not None)
     shape, (tokens, counts) = row_parts(card, vocabulary), _allocate(target_logits)
     programs = batch * places * shape["PARTS"]
-    best = tokens.new_empty(programs, dtype=torch.float32), tokens.new_empty(programs, dtype=torch.int32)
+    best = [tokens.new_empty(programs, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
     draft_tokens = draft_tokens if draft_tokens.stride(1) == 1 else draft_tokens.contiguous()
     sizes = places - 1, draft_tokens.stride(0)
     launch(
         race_parts, card, (programs,), *target, *draft, draft_tokens, settings, seeds, positions, *best, *sizes,
-        **shape,
+        REQUIRE_FINITE=require_finite, **shape,
     )  # fmt: skip
     launch(
         accept_drafts, card, (batch,), *best, draft_tokens, tokens, counts, *sizes,
@@ -180,9 +211,8 @@ def verify_drafts(
         check_tensor("draft_lengths", draft_lengths, (batch,), INDICES, device)
         draft_tokens = draft_tokens.where(torch.arange(drafts, device=device) < draft_lengths[:, None], -1)
     if sampling.greedy:
-        return verify(target_logits, draft_tokens, None, None, None, None, False)
+        return verify(target_logits, draft_tokens, None, None, None, None, False, False)
     settings = sampling.write(target_logits.new_empty(4, dtype=torch.float32))
     seeds = seed.contiguous() if isinstance(seed, Tensor) else row_seeds(seed, batch, device)
-    return verify(
-        target_logits, draft_tokens, draft_logits if drafts else None, settings, seeds, positions, sampling.filtered
-    )
+    draft_logits = draft_logits if drafts else None
+    return verify(target_logits, draft_tokens, draft_logits, settings, seeds, positions, sampling.filtered, False)

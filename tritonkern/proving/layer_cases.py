@@ -169,9 +169,9 @@ def _routing(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
 def _sampling(inputs: Inputs, sizes: Preset) -> Iterator[Case]:
     logits = 4 * inputs.floats(2, DRAFTS + 1, sizes.vocabulary)
     drafts, settings = logits[:, :DRAFTS].argmax(2), torch.tensor([1.0, 40, 0.9, 0.01], device=inputs.device)
-    args = logits, drafts.roll(1, 0).where(inputs.ints(range(DRAFTS)) == 2, drafts), None, None, None, None, False
+    args = logits, drafts.roll(1, 0).where(inputs.ints(range(DRAFTS)) == 2, drafts), *[None] * 4, False, True
     yield Case("verify_drafts greedy", "sampling", 0, verify, verify_reference.verify_drafts, args)
-    sampled = logits, drafts, logits[:, :DRAFTS] / 2, settings, inputs.ints([5, 6]), inputs.ints([0, 9]), True
+    sampled = logits, drafts, logits[:, :DRAFTS] / 2, settings, inputs.ints([5, 6]), inputs.ints([0, 9]), True, False
     yield Case("verify_drafts sampled", "sampling", 0, verify, verify_reference.verify_drafts, sampled)
     runs, stops = inputs.ints([[1, 2, 3], [4, -1, -1]]), inputs.ints(range(5)) == 2
     kept, latest, counts = runs.new_zeros(2, MAX_STEP_TOKENS), runs.new_zeros(2), runs.new_zeros(2)

@@ -1,6 +1,9 @@
 """Argument checks for public functions. A message names the argument, what it is and what was expected."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,3 +48,30 @@ def _fits(actual: Sequence[int], expected: Sequence[int | str]) -> bool:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def as_integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {type(value).__name__}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} is {number}; expected a whole number, {least} or more")
+    return number
+
+
+def as_number(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes | bytearray):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def as_token_ids(name: str, values: Any) -> list[int]:
+    """From any flat collection of integers. Bytes would pass for one, but they are text."""
+    if isinstance(values, str | bytes | bytearray | memoryview | Mapping):
+        raise TypeError(f"{name} must be token ids, not {type(values).__name__}")
+    try:
+        return list(map(operator.index, values.tolist() if isinstance(values, Tensor) else values))
+    except TypeError as error:
+        raise TypeError(f"{name} must be token ids, a flat sequence of integers: {error}") from None

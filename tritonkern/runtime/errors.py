@@ -15,3 +15,7 @@ class TooLargeError(ValueError):
 
 class DeviceError(RuntimeError):
     """A GPU is wanted or present, but cannot be used. The message gives the fix."""
+
+
+class NotFiniteError(RuntimeError):
+    """A model's logits hold NaN or an infinity, so its file is damaged or the device computes wrongly."""

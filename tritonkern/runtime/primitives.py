@@ -114,7 +114,7 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))  # squaring this is far cheaper than a division
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))  # squaring this is far cheaper than a division
     return root * root
 
 
