@@ -41,9 +41,9 @@ class Machine:
         self.write(f"{PCI}/vendor", vendor)
         self.write(f"{PCI}/class", kind)
 
-    def drive(self, version=110501):
+    def drive(self, version=110501, more=""):
         self.write(f"{NODES}/0/properties", "simd_count 0\ngfx_target_version 0")
-        self.write(f"{NODES}/1/properties", f"simd_count 80\ngfx_target_version {version}\ndrm_render_minor 129")
+        self.write(f"{NODES}/1/properties", f"simd_count 80\ngfx_target_version {version}\ndrm_render_minor 129{more}")
         self.write("dev/kfd")
         self.write("dev/dri/renderD129")
 
@@ -59,8 +59,8 @@ class Machine:
         """In GiB. `hip` is what HIP calls free and total. Torch has 2 GiB cached."""
         self.write("proc/meminfo", f"MemTotal: {host << 20} kB\nMemFree: 1 kB\nMemAvailable: {available << 20} kB")
         for name, size in {"vram_total": vram, "gtt_total": gtt, "gtt_used": gtt_used}.items():
-            self.write(f"{PCI}/mem_info_{name}", size * GIB)
-        self.cuda(mem_get_info=[size * GIB for size in hip], memory_reserved=3 * GIB, memory_allocated=GIB)
+            self.write(f"{PCI}/mem_info_{name}", int(size * GIB))
+        self.cuda(mem_get_info=[int(size * GIB) for size in hip], memory_reserved=3 * GIB, memory_allocated=GIB)
 
 
 @pytest.fixture
@@ -134,6 +134,20 @@ def test_an_architecture_missing_from_the_build(machine):
     assert_refused("cannot run a kernel on gfx1151 .HIP error: invalid device function")
 
 
+@pytest.mark.parametrize(
+    ("arch", "version", "more", "warnings"),
+    [("gfx1151", 110501, "", 1), ("gfx1151", 110501, "\ncwsr_size 19185664", 0), ("gfx90a", 90010, "", 0)],
+)
+def test_a_linux_too_old_for_strix_halo_is_named_first(machine, caplog, arch, version, more, warnings):
+    discovery._warn_of_linux.cache_clear()
+    machine.drive(version, more)
+    machine.show(arch)
+    at_allocation = []
+    machine.patch(torch, "ones", lambda *_, device: at_allocation.append(caplog.text.count("boot Linux 6.18.4")))
+    assert choose_device() == choose_device("cuda") == GPU
+    assert at_allocation == [warnings] * 2
+
+
 def test_several_gpus(machine):
     machine.show("gfx1151", "gfx90a", "gfx90a")
     assert [choose_device(wanted).index for wanted in (None, "cuda", "cuda:2", 1, GPU)] == [1, 0, 2, 1, 0]
@@ -173,8 +187,22 @@ def test_bad_devices(wanted, error):
         ("gfx1151", {"host": 32, "available": 20, "vram": 96, "gtt": 16, "hip": (95, 96)}, 95, "BIOS"),
         ("gfx1151", {"host": 64, "available": 60, "vram": 64, "gtt": 120, "hip": (119, 120)}, 60, "BIOS"),
         ("gfx1151", {"host": 127, "available": 50, "hip": (62, 63)}, 50, "pages_limit"),
+        ("gfx1151", {"host": 125, "available": 40, "vram": 0.5, "gtt": 128, "hip": (120, 62.47)}, 40, "pages_limit"),
+        ("gfx1151", {"host": 125, "available": 99, "vram": 0.5, "gtt": 128, "hip": (120, 62)}, 62, "pages_limit"),
+        ("gfx1151", {"host": 32, "available": 9, "vram": 96, "gtt": 16, "hip": (15, 16)}, 9, "BIOS"),
     ],
-    ids=["discrete", "default-gtt", "gtt-in-use", "host-in-use", "carve-out", "idle-carve-out", "no-sysfs"],
+    ids=[
+        "discrete",
+        "default-gtt",
+        "gtt-in-use",
+        "host-in-use",
+        "carve-out",
+        "idle-carve-out",
+        "no-sysfs",
+        "gtt-over-hips-total",
+        "free-over-hips-total",
+        "always-gtt",
+    ],
 )
 def test_gpu_memory(machine, arch, memory, free, advice):
     machine.show(arch)

@@ -1,4 +1,4 @@
-"""A GPU's temperature and its driver's resets, where the system shows them."""
+"""A GPU's temperature and its driver's faults and resets, where the system shows them."""
 
 import re
 import subprocess
@@ -12,7 +12,15 @@ from tritonkern.runtime.errors import DeviceError
 
 MAX_CELSIUS = 95
 # How amdgpu and NVIDIA's driver note a reset or a fault in the kernel's log.
-RESET = re.compile(r"GPU reset begin|Starting \S+ ring reset|NVRM: Xid")
+FAULT = re.compile(
+    r"GPU reset begin|Starting \S+ ring reset|ring \S+ timeout"
+    r"|page fault|IO_PAGE_FAULT|GPU fault detected"
+    r"|MES(\(\d+\))? failed to respon|MES might be in unrecoverable state"
+    r"|qcm fence wait loop timeout|[Ff]ailed to evict|Queue preemption failed"
+    r"|\b[1-9]\d* (new )?uncorrectable hardware errors|uncorrectable hardware error\("
+    r"|NVRM: Xid"
+)
+PCI_ADDRESS = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\b")
 
 
 class TooHotError(DeviceError):
@@ -42,7 +50,7 @@ class Health:
                 )
 
     def resets(self) -> int | None:
-        """How many there have been since watching began, or None if the kernel's log cannot be read."""
+        """How many faults and resets have been logged since watching began, or None if the log cannot be read."""
         logged = self._logged_resets()
         return None if logged is None or self._earlier_resets is None else len(logged - self._earlier_resets)
 
@@ -62,5 +70,10 @@ class Health:
         if self._address:
             with suppress(OSError, subprocess.SubprocessError):
                 log = subprocess.run(["dmesg"], capture_output=True, errors="replace", timeout=10, check=True).stdout
-                return {line for line in log.splitlines() if self._address in line and RESET.search(line)}
+                return {line for line in log.splitlines() if FAULT.search(line) and self._concerns(line)}
         return None
+
+    def _concerns(self, line: str) -> bool:
+        """Some of amdgpu's lines name no card. They count for every AMD card."""
+        addresses = PCI_ADDRESS.findall(line)
+        return self._address in addresses if addresses else bool(torch.version.hip) and "amdgpu" in line

@@ -1,8 +1,11 @@
 """Chooses the device, says why an AMD GPU cannot be used, and measures how much memory is free."""
 
+import logging
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +45,7 @@ def choose_device(device: torch.device | str | int | None = None) -> torch.devic
     elif wanted not in gpus:
         raise DeviceError(f"there is no {wanted}: torch sees {', '.join(map(str, gpus))}")
     if torch.version.hip:
+        _check_linux(wanted)
         _check_build(wanted)
     return wanted
 
@@ -74,12 +78,11 @@ def free_bytes(device: torch.device) -> int:
     """What tensors on `device` can still take, counting the blocks that torch has cached."""
     if device.type != "cuda":
         return min(_host_free_bytes(), _container_free_bytes())
-    free = torch.cuda.mem_get_info(device)[0]
+    free, total = torch.cuda.mem_get_info(device)
     if _uses_host_memory(device):
-        # HIP's figure knows nothing of other programs, which draw on the same memory.
-        free = min(free, _host_free_bytes())
-        if limit := _pool_bytes(device, "gtt_total"):
-            free = min(free, limit - _pool_bytes(device, "gtt_used"))
+        # HIP's figure knows nothing of other programs, which draw on the same memory. It can even pass HIP's total.
+        limit = min(total, _pool_bytes(device, "gtt_total") or total)
+        free = max(0, min(free, _host_free_bytes(), limit - _pool_bytes(device, "gtt_used")))
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
@@ -110,6 +113,26 @@ def _parse(device: object) -> torch.device:
     raise ValueError(f'device is {device!r}; expected "cpu", "cuda" or "cuda:N" (torch calls AMD GPUs cuda too)')
 
 
+def _check_linux(gpu: torch.device) -> None:
+    """Without KFD's `cwsr_size`, ROCm has to guess gfx1151's register count, and can abort at the first tensor.
+
+    The field came with the fix, so it shows backports too. Some older pairs of Linux and ROCm work, so this only warns.
+    """
+    lacking = {_architecture(node.get("gfx_target_version", 0)) for node in _gpu_nodes() if "cwsr_size" not in node}
+    if describe(gpu).arch == "gfx1151" and "gfx1151" in lacking:
+        _warn_of_linux()
+
+
+@cache
+def _warn_of_linux() -> None:
+    """Once in a process."""
+    logging.getLogger("tritonkern").warning(
+        "Linux %s lacks amdgpu's fixes for Strix Halo (gfx1151), so ROCm may abort or hang: boot Linux 6.18.4 or "
+        "newer, or on Ubuntu 24.04 the HWE kernel from 6.17.0-19 or the OEM kernel from 6.14.0-1018",
+        platform.release(),
+    )
+
+
 def _check_build(gpu: torch.device) -> None:
     arch, built = describe(gpu).arch, [name.split(":")[0] for name in torch.cuda.get_arch_list()]
     fix = f"install a ROCm build for {arch} ({INSTALL_GUIDE}), {USE_CPU}"
@@ -128,9 +151,7 @@ def _check_build(gpu: torch.device) -> None:
 
 def _why_amd_gpu_is_unusable() -> str | None:
     """The cause and its fix, for a torch that finds no GPU. None if the machine has no AMD GPU."""
-    # KFD is the kernel's compute driver. It lists CPUs too, with no SIMDs.
-    listed = map(_fields, sorted(ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties")))
-    nodes = [node for node in listed if node.get("simd_count")]
+    nodes = _gpu_nodes()
     if not nodes and not any(map(_is_amd_gpu, ROOT.glob("sys/bus/pci/devices/*"))):
         return None
     names = sorted({_architecture(node["gfx_target_version"]) for node in nodes if node.get("gfx_target_version")})
@@ -156,6 +177,12 @@ def _why_amd_gpu_is_unusable() -> str | None:
     )
 
 
+def _gpu_nodes() -> list[dict[str, int]]:
+    """KFD is the kernel's compute driver. It lists CPUs too, with no SIMDs."""
+    listed = map(_fields, sorted(ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties")))
+    return [node for node in listed if node.get("simd_count")]
+
+
 def _is_amd_gpu(pci_device: Path) -> bool:
     return _number(pci_device / "vendor") == AMD_VENDOR and _number(pci_device / "class") >> 16 in GPU_CLASSES
 
@@ -171,11 +198,14 @@ def _is_apu(gpu: torch.device) -> bool:
 
 
 def _uses_host_memory(gpu: torch.device) -> bool:
-    """An APU allocates from one pool, never both: the BIOS's carve-out, or host memory (GTT). Its size tells which."""
+    """An APU allocates from one pool, never both: the BIOS's carve-out, or host memory (GTT).
+
+    Linux takes GTT if it is the larger. Older releases took it always, which shows in HIP's total.
+    """
     if not _is_apu(gpu):
         return False
-    total = torch.cuda.mem_get_info(gpu)[1]
-    return abs(total - _pool_bytes(gpu, "gtt_total")) <= abs(total - _pool_bytes(gpu, "vram_total"))
+    total, gtt, vram = torch.cuda.mem_get_info(gpu)[1], _pool_bytes(gpu, "gtt_total"), _pool_bytes(gpu, "vram_total")
+    return gtt > vram or abs(total - gtt) <= abs(total - vram)
 
 
 def _pool_bytes(gpu: torch.device, name: str) -> int:
