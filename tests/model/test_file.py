@@ -288,3 +288,24 @@ def test_a_large_matrix_is_repacked_in_pieces(device, tmp_path, monkeypatch, on_
         weight = reader.Reader(file, device, torch.bfloat16).repacked_in_pieces(entry)
         assert entry.nbytes > reader.PIECE_BYTES and weight.shape == entry.shape
         assert torch.equal(weight.to_blocks(), file.read(name, device))
+
+
+def test_a_tilde_is_a_home_only_where_no_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name, typed in ("~model.gguf", "~model.gguf"), ("~root", "~root"), ("model.gguf", "~/model.gguf"):
+        write(tmp_path / name)
+        assert open_model(typed).name == name
+    with pytest.raises(ModelFileError, match=r"cannot read ~absent\.gguf: No such file"):
+        open_model("~absent.gguf")
+
+
+def test_names_stay_text_in_errors(tmp_path):
+    path = write(tmp_path / "a\x1b[2J\n.gguf")
+    model = open_model(path)
+    path.write_bytes(b"")
+    attempts = [lambda: open_model(path), lambda: open_model(tmp_path)]
+    for attempt in (*attempts, lambda: model.read("absent", "cpu"), lambda: model.read("norm", "cpu")):
+        with pytest.raises(ModelFileError) as caught:
+            attempt()
+        assert str(caught.value).isprintable() and r"a\x1b[2J" in str(caught.value)

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from tritonkern.model.header import Header, TensorInfo, read_header
+from tritonkern.model.holes import HoleFinder
 from tritonkern.model.hub import PART_NAME, locate
+from tritonkern.model.ollama import Stored, translate
 from tritonkern.model.streaming import Extent, Streamer
+from tritonkern.runtime.display import one_line
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 
 __all__ = ["ModelFile", "TensorInfo", "open_model"]
@@ -52,8 +55,18 @@ class ModelFile:
 
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
-    """Reads and checks the header of a GGUF file, or of every part when `path` is the first part of a split one."""
-    first = locate(path).expanduser()
+    """Reads and checks the header of a GGUF file, or of every part when `path` is the first part of a split one.
+
+    Keys and tensors have llama.cpp's names and layouts, whichever converter wrote the file.
+    """
+    try:
+        return _open(locate(path))
+    except (ModelFileError, UnsupportedError) as error:
+        error.args = (one_line(error),)  # it may quote names from a folder, a header or the hub
+        raise
+
+
+def _open(first: Path) -> ModelFile:
     parts = _read_parts(first)
     metadata = parts[first].metadata
     if not isinstance(metadata.get("general.architecture"), str):
@@ -65,13 +78,17 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     extents: dict[str, Extent] = {}
     for part, header in parts.items():
         absolute, modified = part.absolute(), part.stat().st_mtime_ns
+        holes = HoleFinder(absolute, header.tensors)
+        holes.check_end()
         for info, offset in header.tensors:
             if info.name in tensors:
                 raise ModelFileError(f"{part} is damaged: tensor {info.name[:80]!r} occurs twice")
-            tensors[info.name], extents[info.name] = info, Extent(absolute, offset, modified)
+            tensors[info.name], extents[info.name] = info, Extent(absolute, offset, modified, holes)
     if len(parts) > 1 and (listed := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelFileError(f"{first} lists {listed} tensors, but its {len(parts)} parts hold {len(tensors)}")
-    return ModelFile(first.name, metadata, tensors, _FileSource(extents))
+    metadata, stored = translate(metadata, tensors)
+    tensors = {name: tensor.info(name) for name, tensor in stored.items()}
+    return ModelFile(one_line(first.name), metadata, tensors, _FileSource(stored, extents))
 
 
 def _read_parts(first: Path) -> dict[Path, Header]:
@@ -109,14 +126,20 @@ def _split_position(path: Path, header: Header) -> tuple[int, int]:
 class _FileSource:
     """Makes its staging buffers at the first read, so that opening a file touches no GPU."""
 
-    def __init__(self, extents: dict[str, Extent]) -> None:
-        self._extents = extents
+    def __init__(self, stored: dict[str, Stored], extents: dict[str, Extent]) -> None:
+        self._stored, self._extents = stored, extents
         self._streamers: dict[bool, Streamer] = {}
 
     def __call__(self, info: TensorInfo, device: torch.device, skipped_bytes: int = 0) -> Tensor:
         target = torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
         if target.is_cuda not in self._streamers:
             self._streamers[target.is_cuda] = Streamer(pinned=target.is_cuda)
-        extent = self._extents[info.name]
-        self._streamers[target.is_cuda].fill(target.view(-1), extent._replace(offset=extent.offset + skipped_bytes))
-        return target
+        (parts, convert), unfilled = self._stored[info.name], target.view(-1)
+        first, skipped_bytes = divmod(skipped_bytes, parts[0].nbytes)
+        for part in parts[first:]:
+            extent, count = self._extents[part.name], part.nbytes - skipped_bytes
+            self._streamers[target.is_cuda].fill(
+                unfilled[:count], extent._replace(offset=extent.offset + skipped_bytes)
+            )
+            unfilled, skipped_bytes = unfilled[count:], 0
+        return convert(target.view(torch.float32)).view(torch.uint8) if convert else target

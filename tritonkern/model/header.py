@@ -81,6 +81,8 @@ def _identify(start: bytes) -> str:
     """What a file is, from its first bytes."""
     if not start:
         return "it is empty"
+    if not any(start):
+        return "it starts with zeros, so it is probably an incomplete download"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull` to fetch the model"
     if any(tag in start.lower() for tag in (b"<!doctype html", b"<html", b"<?xml")):
@@ -188,7 +190,8 @@ class _Parser:
         raise self.damaged(f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
 
     def damaged(self, cause: str) -> ModelFileError:
-        return ModelFileError(f"{self.path} is damaged: {cause}")
+        in_hole = self.data[self.position : self.position + 4096] == bytes(4096)
+        return ModelFileError(f"{self.path} is {'incomplete or ' * in_hole}damaged: {cause}")
 
     def truncated(self, cause: str) -> ModelFileError:
         return ModelFileError(f"{self.path} is truncated or damaged: it has {len(self.data):,} bytes, but {cause}")

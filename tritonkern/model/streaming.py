@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tritonkern.model.holes import HoleFinder
+from tritonkern.runtime.display import one_line
 from tritonkern.runtime.errors import ModelFileError
 
 # One thread copies out of the page cache more slowly than PCIe carries, so several read at once.
@@ -26,6 +28,7 @@ class Extent(NamedTuple):
     path: Path
     offset: int
     modified: int
+    holes: HoleFinder
 
 
 @dataclass
@@ -68,9 +71,10 @@ def _read(extent: Extent, start: int, staging: Tensor) -> None:
             file.seek(extent.offset + start)
             count = file.readinto(staging.numpy().data)
             if count != len(staging) or os.fstat(file.fileno()).st_mtime_ns != extent.modified:
-                raise ModelFileError(f"{extent.path} changed while it was being loaded")
+                raise ModelFileError(f"{one_line(extent.path)} changed while it was being loaded")
+            extent.holes.check(file.fileno(), extent.offset + start, staging.numpy())
     except OSError as error:
-        raise ModelFileError(f"cannot read {extent.path}: {error.strerror}") from error
+        raise ModelFileError(f"cannot read {one_line(extent.path)}: {error.strerror}") from error
 
 
 def _send(read: Future[None], buffer: _Buffer, piece: Tensor) -> None:

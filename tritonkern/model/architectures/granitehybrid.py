@@ -1,4 +1,4 @@
-"""Granite 4: Mamba or attention, then SwiGLU, with scales on the embedding, the branches and the logits."""
+"""Granite 4 H: Mamba or attention, then SwiGLU, with scales on the embedding, the branches and the logits."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 and later, dense or with experts: the gated delta rule or gated attention, then SwiGLU."""
+"""Qwen3.5, 3.6 and 3.8, dense or with experts: the gated delta rule or gated attention, then SwiGLU."""
 
 from collections.abc import Iterable
 
@@ -16,10 +16,10 @@ def _layers(block: Reader, recurrent: bool) -> list[Layer]:
 
 
 def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
-    interval = reader.settings.count("full_attention_interval", 4)
     layers = []
-    for number, block in enumerate(blocks, 1):
-        layers += _layers(block, block.settings.flag("attention.recurrent_layers", number % interval != 0))
+    for block in blocks:
+        # Converters give a block's kind in three different keys, or in none. Its tensors always show it.
+        layers += _layers(block, recurrent=block.has("ssm_a") or block.has("ssm_out.weight"))
     return Network(reader, layers)
 
 

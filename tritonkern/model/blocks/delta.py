@@ -21,6 +21,7 @@ class Delta:
         settings.require("ssm.inner_size", inner)
         if self.heads % key_heads:
             raise settings.wrong("ssm.time_step_rank", f"a multiple of the {key_heads} key heads")
+        self.order = "tiled" if settings.flag("ssm.v_head_reordered", True) else "grouped"
         self.conv = Conv(reader, [key_heads * self.key_dim, key_heads * self.key_dim, inner])
         channels = len(self.conv.weight)
         self.inward = reader.stacked(
@@ -45,4 +46,4 @@ class Delta:
         return self.outward(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps, gate_first=False))
 
     def scan_options(self) -> dict[str, Any]:
-        return {"normalize": True, "A": self.A, "dt_bias": self.dt_bias, "beta_sigmoid": True, "head_order": "tiled"}
+        return {"normalize": True, "A": self.A, "dt_bias": self.dt_bias, "beta_sigmoid": True, "head_order": self.order}

@@ -117,4 +117,4 @@ def swiglu(reader: Reader, gated: bool = False) -> FeedForward | Mixture:
     if not settings.count("expert_count", 0, least=0):
         return FeedForward(reader, settings.count("feed_forward_length"), "silu")
     size = settings.count("expert_feed_forward_length", 0, least=0) or settings.count("feed_forward_length")
-    return Mixture(reader, size, "silu", "softmax", gated=gated)
+    return Mixture(reader, size, "silu", "softmax", settings.flag("norm_top_k_prob", True), gated)
