@@ -60,6 +60,7 @@ def test_pieces_and_strides_change_nothing(monkeypatch):
         (torch.ones(2, 64), "Q4_K", "multiple of 256"),
         (torch.ones(32), "Q8_0", "expected \\[N, K\\]"),
         (torch.ones(2, 256), "IQ2_XS", "cannot quantize to IQ2_XS"),
+        (torch.ones(2, 256), "Q4_K_M", "only to Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K$"),
         (torch.full((2, 32), torch.nan), "Q8_0", "NaN"),
         (torch.full((2, 32), 1e7), "Q4_0", "too large"),
         (torch.full((2, 256), 1e30), "Q4_K", "too large"),

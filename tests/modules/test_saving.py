@@ -5,6 +5,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from tests.disks import full_disk
 from tests.modules.test_layers import Block
 from tritonkern.modules import QuantLinear, load_quantized, quantize_, save_quantized
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
@@ -89,3 +90,43 @@ def test_a_truncated_or_missing_file_is_named(saved, tmp_path):
     for name in "short", "absent":
         with pytest.raises(ModelFileError, match=f"cannot read .*{name}"):
             load_quantized(network(), tmp_path / name)
+
+
+def test_a_model_from_the_meta_device_owns_its_tensors(saved):
+    (model, path), x = saved, torch.randn(3, 64)
+    with torch.device("meta"):
+        fresh = network()
+    load_quantized(fresh, path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    with torch.no_grad():
+        assert torch.equal(fresh(x), model.cpu()(x))
+
+
+def test_a_failed_save_leaves_the_old_file(saved):
+    model, path = saved
+    before = path.read_bytes()
+    with pytest.raises(OSError, match=r"cannot write .*model\.safetensors"), full_disk(1000):
+        save_quantized(model, path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_saving_keeps_the_float_model_and_follows_the_umask(saved, tmp_path):
+    save_file({"weight": torch.ones(2)}, floats := tmp_path / "floats.safetensors")
+    with pytest.raises(FileExistsError, match="no file of save_quantized"):
+        save_quantized(saved[0], floats)
+    assert list(load_file(floats)) == ["weight"]
+    (tmp_path / "plain").touch()
+    assert saved[1].stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_save_pretrained_is_refused_once_any_part_is_quantized(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model, floats = (transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)) for _ in range(2))
+    quantize_(model.model.layers[0].mlp, "Q8_0")
+    with pytest.raises(UnsupportedError, match="save_quantized"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    floats.save_pretrained(tmp_path)
+    assert torch.equal(transformers.LlamaForCausalLM.from_pretrained(tmp_path).lm_head.weight, floats.lm_head.weight)

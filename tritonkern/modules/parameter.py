@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tritonkern.matmul import matmul
+from tritonkern.modules.pretrained import guard_save_pretrained
 from tritonkern.quant import QuantWeight, dequantize
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.checks import FLOATS, INDICES, check_tensor
@@ -23,6 +24,10 @@ class QuantParameter(nn.Module):
     """
 
     requires_grad = False
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        guard_save_pretrained(QuantParameter)  # here, since unpickling skips __init__
+        return super().__new__(cls)
 
     def __init__(self, packed: QuantWeight, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

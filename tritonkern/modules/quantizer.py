@@ -28,10 +28,10 @@ Grid = tuple[Tensor, Tensor]
 
 
 def quantizable_format(ggml_type: Type | int | str) -> Format:
-    form = format_of(ggml_type)
-    if form.type not in QUANTIZABLE:
-        raise UnsupportedError(f"cannot quantize to {form.type.name}, only to {', '.join(t.name for t in QUANTIZABLE)}")
-    return form
+    if any(ggml_type in (each, each.name) for each in QUANTIZABLE):
+        return format_of(ggml_type)
+    name = next((each.name for each in Type if each == ggml_type), ggml_type)
+    raise UnsupportedError(f"cannot quantize to {name}, only to {', '.join(each.name for each in QUANTIZABLE)}")
 
 
 def _limits(field: Field) -> tuple[int, int]:

@@ -6,6 +6,8 @@ metadata has the format's version, and for a tensor with several names, the one 
 
 import json
 from os import PathLike
+from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,23 +19,50 @@ from tritonkern.modules.parameter import BLOCKS, TYPE, QuantParameter, stored_we
 from tritonkern.modules.swapping import Model, convert_, is_plain_linear
 from tritonkern.quant import QuantWeight
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
+from tritonkern.runtime.writing import FileKind, writing
 
 VERSION = "1"
 VERSION_KEY, ALIASES_KEY = "tritonkern.version", "tritonkern.aliases"
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+def _is_saved_model(file: BinaryIO) -> bool:
+    """By its header alone, so that a file which was cut short may be replaced."""
+    length = int.from_bytes(file.read(8), "little")
+    return length <= MAX_HEADER_BYTES and f'"{VERSION_KEY}"'.encode() in file.read(length)
+
+
+SAVED_MODEL = FileKind("file of save_quantized", _is_saved_model)
 
 
 def _prefixed_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {name + "." * bool(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
+def _owner(modules: dict[str, nn.Module], name: str) -> nn.Module | None:
+    return modules.get(name[: name.rfind(".") + 1])
+
+
 def save_quantized(model: nn.Module, path: str | PathLike[str]) -> None:
-    """Write all of the model's weights, quantized or not, to one safetensors file."""
+    """Write all of the model's weights, quantized or not, to one safetensors file.
+
+    A file that this function did not write, such as the float model's, is never replaced: that raises FileExistsError.
+    """
+    with writing(Path(path), SAVED_MODEL) as draft:
+        tensors, aliases = _distinct_tensors(model)
+        try:
+            save_file(tensors, draft, {"format": "pt", VERSION_KEY: VERSION, ALIASES_KEY: json.dumps(aliases)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+
+
+def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each tensor under its first name, and for every further name that first one."""
     modules, state = _prefixed_modules(model), model.state_dict(keep_vars=True)
     tensors, aliases = {}, {}
     first_names: dict[tuple[int, str], str] = {}
     for name, tensor in state.items():
-        leaf = name.rpartition(".")[2]
-        owner = modules.get(name.removesuffix(leaf))
+        owner, leaf = _owner(modules, name), name.rpartition(".")[2]
         identity = (id(owner), leaf) if isinstance(owner, QuantParameter) else (id(tensor), "")
         if first_names.setdefault(identity, name) == name:
             # safetensors refuses tensors that share memory, as views of one buffer do.
@@ -41,7 +70,7 @@ def save_quantized(model: nn.Module, path: str | PathLike[str]) -> None:
             tensors[name] = tensor.detach().to("cpu", copy=is_view).contiguous()
         else:
             aliases[name] = first_names[identity]
-    save_file(tensors, path, {"format": "pt", VERSION_KEY: VERSION, ALIASES_KEY: json.dumps(aliases)})
+    return tensors, aliases
 
 
 def _read(path: str | PathLike[str]) -> dict[str, Tensor]:
@@ -106,5 +135,10 @@ def load_quantized(model: Model, path: str | PathLike[str]) -> Model:
                 made[id(blocks)] = QuantParameter(packed, layer.weight.dtype)
             convert_(layer, QuantLinear, weight=made[id(blocks)])
     rest = {name: tensor for name, tensor in state.items() if name.rpartition(".")[0] + "." not in linears}
+    if on_meta:
+        # The model keeps these very tensors, which map the file. Quantized weights copy their blocks themselves.
+        kept = {name: tensor for name, tensor in rest.items() if not isinstance(_owner(modules, name), QuantParameter)}
+        copies = {tensor: tensor.clone() for tensor in set(kept.values())}
+        rest |= {name: copies[tensor] for name, tensor in kept.items()}
     model.load_state_dict(rest, strict=False, assign=on_meta)
     return model
