@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,3 +84,53 @@ def test_mismatches_are_refused(device, blocks):
     ids = torch.zeros(2, 1, dtype=torch.int32, device=device)
     with pytest.raises(ValueError, match="one for every 4"):
         ops.ggml_moe_a8(x, ops.prepare(blocks, TYPE), *aligned(ids, 32), TYPE, ROWS, 1, 2)
+
+
+def layer_of(name, blocks, quant_type, shard_types=(), **attributes):
+    """A layer with the attributes that the plugin's have after loading."""
+    layer, weight = torch.nn.Module(), torch.nn.Parameter(blocks, requires_grad=False)
+    vars(weight).update(attributes)
+    layer.register_parameter(name, weight)
+    setattr(layer, f"{name}_type", SimpleNamespace(weight_type=quant_type, shard_weight_type=dict(shard_types)))
+    return layer
+
+
+def test_a_prepared_weight_replaces_a_layers_own(device, blocks):
+    layer, x = layer_of("qweight", blocks[0], TYPE, shard_id=[0]), torch.randn(2, COLUMNS).to(device, torch.float16)
+    layer.qweight = ops.prepare(layer.qweight, TYPE)
+    expected = reference.matmul(x.double(), (blocks[0], TYPE))
+    assert layer.qweight.shard_id == [0]
+    assert relative_error(ops.ggml_mul_mat_a8(layer.qweight, x, TYPE, ROWS), expected, per_row=True) < LIMIT
+
+
+def test_a_fused_layer_of_mixed_types(device):
+    """Q4_0 and Q4_K have rows of the same length, so only the layer's record tells them apart."""
+    types = {"q": TYPE, "k": int(Type.Q4_0), "v": int(Type.Q6_K)}
+    shards = [(random_blocks(each, (16, COLUMNS)).to(device), each) for each in types.values()]
+    padded = torch.cat([torch.nn.functional.pad(blocks, (0, 210 - blocks.shape[1])) for blocks, _ in shards])
+    spans = {"v": (32, 48, 210), "q": (0, 16, 144), "k": (16, 32, 144)}
+    layer = layer_of("qweight", padded, types["v"], types, shard_id=list(spans), shard_offset_map=spans)
+    for _ in range(2):
+        ops.prepare_layer(layer)
+    W, quant_type, x = layer.qweight, layer.qweight_type.weight_type, torch.randn(2, COLUMNS).to(device, torch.float16)
+    assert (W.shard_id, W.shape, quant_type) == ([], (48, 144), TYPE)
+    expected = torch.cat([reference.matmul(x.double(), shard) for shard in shards], 1)
+    assert relative_error(ops.ggml_mul_mat_a8(W, x, quant_type, 48), expected, per_row=True) < LIMIT
+    weights = torch.cat([dequantize(*shard) for shard in shards]).half()
+    assert torch.equal(ops.ggml_dequantize(W, quant_type, 48, COLUMNS, None), weights)
+
+
+def test_experts_are_prepared_and_floats_left_alone(blocks):
+    experts, floats = layer_of("w2_qweight", blocks, TYPE), layer_of("qweight", torch.ones(2, 2), int(Type.F32))
+    ops.prepare_layer(experts)
+    ops.prepare_layer(floats)
+    assert (experts.w2_qweight.dtype, experts.w2_qweight.shape) == (torch.int32, blocks.shape)
+    assert torch.equal(floats.qweight, torch.ones(2, 2))
+
+
+def test_moe_sum(device):
+    parts = torch.arange(12.0, device=device).view(2, 3, 2)
+    ops.moe_sum(parts, out := torch.empty(2, 2, device=device))
+    assert out.tolist() == [[6, 9], [24, 27]]
+    with pytest.raises(ValueError, match="output has shape"):
+        ops.moe_sum(parts, out[:1])

@@ -5,12 +5,15 @@ ggml type number, and `row` the number of output features. Activations keep 16 b
 """
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor, nn
 
 from tritonkern.matmul import matmul, moe_matmul
 from tritonkern.quant import QuantWeight, dequantize
@@ -24,7 +27,11 @@ from tritonkern.runtime.registry import register
 # Our kernel sorts tokens itself, so the caller's blocks only need to be small.
 MOE_BLOCK = 4
 
-_prepared: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Size, QuantWeight]] = WeakKeyDictionary()
+# The plugin multiplies by these itself.
+FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+
+# For a stand-in's storage: its shape, and its weight. A fused layer of mixed types has a weight for each shard.
+_prepared: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Size, Sequence[QuantWeight]]] = WeakKeyDictionary()
 
 
 @triton.jit(do_not_specialize=["slots", "places"])
@@ -48,42 +55,78 @@ def _launch_unsort(ids: Tensor, order: Tensor, experts: Tensor, used: Tensor, ru
 _unsort = register("unsort_experts", _launch_unsort, unsort_experts, lambda *_: None, ("ids",))
 
 
-def prepare(W: Tensor, quant_type: int) -> Tensor:
-    """Repack uint8 [rows, row bytes] or [experts, rows, row bytes] once, and return a stand-in to pass as W.
-
-    The plugin passes weights through custom ops and reads their shapes, so the stand-in is a tensor of W's shape. It
-    takes no memory, and keeps the repacked weight alive. It is int32, so that a copy or a slice of it is refused.
-    """
-    weight = QuantWeight.from_blocks(W, quant_type)
-    stand_in = torch.zeros((), dtype=torch.int32, device=weight.device).expand(W.shape)
-    _prepared[stand_in.untyped_storage()] = stand_in.shape, weight
+def _stand_in(W: Tensor, shape: Sequence[int], weights: Sequence[QuantWeight]) -> nn.Parameter:
+    stand_in = nn.Parameter(torch.zeros((), dtype=torch.int32, device=weights[0].device).expand(shape), False)
+    vars(stand_in).update(vars(W), data_container=[])  # the plugin's attributes, less its list of raw shards
+    _prepared[stand_in.untyped_storage()] = stand_in.shape, weights
     return stand_in
 
 
-def _weight(W: Tensor | QuantWeight, quant_type: int, row: int | None = None) -> QuantWeight:
+def prepare(W: Tensor, quant_type: int) -> nn.Parameter:
+    """Repack uint8 [rows, row bytes] or [experts, rows, row bytes] once, and return a stand-in to pass as W.
+
+    The plugin passes weights through custom ops and reads their shapes, so the stand-in is a parameter with W's shape
+    and attributes. It takes no memory, and keeps the repacked weight alive. It is int32, so that a copy or a slice of
+    it is refused.
+    """
+    return _stand_in(W, W.shape, [QuantWeight.from_blocks(W.data, quant_type)])
+
+
+def prepare_layer(layer: nn.Module) -> None:
+    """Prepare the weights of one of the plugin's linear or MoE layers, after its `process_weights_after_loading`."""
+    for name in ("qweight", "w13_qweight", "w2_qweight"):
+        W: Any = getattr(layer, name, None)
+        if W is None or W.dtype == torch.int32:
+            continue
+        types = getattr(layer, f"{name}_type")
+        shards = {key: types.shard_weight_type.get(key, types.weight_type) for key in getattr(W, "shard_id", ())}
+        first, *others = list(dict.fromkeys(shards.values())) or [types.weight_type]
+        if first in FLOAT_TYPES:
+            continue
+        if not others:
+            setattr(layer, name, prepare(W, first))
+            continue
+        # The plugin would copy each shard's rows at every call, so it is shown one weight of the first shard's type.
+        spans = sorted((*W.shard_offset_map[key], quant_type) for key, quant_type in shards.items())
+        weights = [QuantWeight.from_blocks(W.data[start:end, :size], each) for start, end, size, each in spans]
+        stand_in = _stand_in(W, (len(W), spans[0][2]), weights)
+        vars(stand_in)["shard_id"], types.weight_type = [], spans[0][3]
+        setattr(layer, name, stand_in)
+
+
+def _weights(W: Tensor | QuantWeight, quant_type: int, row: int | None = None) -> Sequence[QuantWeight]:
+    """W's shards, in the order of their rows. Only `prepare_layer` makes more than one."""
+    weights: Sequence[QuantWeight]
     if isinstance(W, QuantWeight):
-        weight = W
+        weights = [W]
     elif isinstance(W, Tensor) and W.dtype == torch.int32:
         known = _prepared.get(W.untyped_storage())
         if known is None or known[0] != W.shape:
-            raise ValueError("W is a copy or a slice of a prepared weight: slice and move the blocks, then prepare")
-        weight = known[1]
+            raise ValueError(
+                "W is a copy or a slice of a prepared weight: slice and move the blocks, then prepare; "
+                "a fused layer of mixed types needs prepare_layer"
+            )
+        weights = known[1]
     else:
-        weight = QuantWeight.from_blocks(W, quant_type)
-        if row is not None and weight.device.type != "cpu":
+        weights = [QuantWeight.from_blocks(W, quant_type)]
+        if row is not None and weights[0].device.type != "cpu":
             warnings.warn("W is repacked on every call: pass the result of prepare(W, quant_type)", stacklevel=3)
-    if weight.ggml_type != quant_type:
-        raise ValueError(f"quant_type is {quant_type}, but W is {weight.ggml_type.name} ({int(weight.ggml_type)})")
-    if row is not None and row != weight.shape[-2]:
-        raise ValueError(f"row is {row}; expected {weight.shape[-2]}, the rows of W")
-    return weight
+    if (found := weights[0].ggml_type) != quant_type:
+        raise ValueError(f"quant_type is {quant_type}, but W is {found.name} ({int(found)})")
+    if row is not None and row != (rows := sum(weight.shape[-2] for weight in weights)):
+        raise ValueError(f"row is {row}; expected {rows}, the rows of W")
+    return weights
+
+
+def _joined(shards: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(shards, dim) if shards[1:] else shards[0]
 
 
 def ggml_dequantize(W: Tensor | QuantWeight, quant_type: int, m: int, n: int, dtype: torch.dtype | None) -> Tensor:
     """All m * n weights in order, as [m, n]. The default dtype is float16."""
     if isinstance(W, Tensor) and W.numel() == m * n == 0:
         return W.new_empty((m, n), dtype=dtype or torch.float16)
-    weights = dequantize(_weight(W, quant_type), dtype or torch.float16)
+    weights = _joined([dequantize(weight, dtype or torch.float16) for weight in _weights(W, quant_type)], 0)
     if weights.numel() != m * n:
         raise ValueError(f"m and n are {m} and {n}; expected a product of {weights.numel()}, the weights in W")
     return weights.view(m, n)
@@ -91,7 +134,7 @@ def ggml_dequantize(W: Tensor | QuantWeight, quant_type: int, m: int, n: int, dt
 
 def ggml_mul_mat_a8(W: Tensor | QuantWeight, X: Tensor, quant_type: int, row: int) -> Tensor:
     """X [tokens, K] -> [tokens, row]."""
-    return matmul(X, _weight(W, quant_type, row))
+    return _joined([matmul(X, weight) for weight in _weights(W, quant_type, row)], -1)
 
 
 ggml_mul_mat_vec_a8 = ggml_mul_mat_a8
@@ -105,7 +148,7 @@ def ggml_moe_a8_vec(
     check_tensor("topk_ids", topk_ids, dtypes=INDICES)
     if topk_ids.numel() != tokens * top_k:
         raise ValueError(f"topk_ids has shape {list(topk_ids.shape)}; expected {tokens} * {top_k} ids")
-    return moe_matmul(X, _weight(W, quant_type, row), topk_ids.reshape(tokens, top_k)).view(tokens * top_k, row)
+    return moe_matmul(X, _weights(W, quant_type, row)[0], topk_ids.reshape(tokens, top_k)).view(tokens * top_k, row)
 
 
 def ggml_moe_a8(
@@ -128,9 +171,16 @@ def ggml_moe_a8(
         raise ValueError(f"expert_ids has {len(expert_ids)} entries; expected one for every {MOE_BLOCK} sorted ids")
     ids = expert_ids.new_full((tokens, top_k), -1)
     _unsort(ids, sorted_token_ids, expert_ids, num_tokens_post_padded, MOE_BLOCK)
-    return moe_matmul(X, _weight(W, quant_type, row), ids).view(tokens * top_k, row)
+    return moe_matmul(X, _weights(W, quant_type, row)[0], ids).view(tokens * top_k, row)
 
 
 def ggml_moe_get_block_size(quant_type: int) -> int:
     format_of(quant_type)
     return MOE_BLOCK
+
+
+def moe_sum(input: Tensor, output: Tensor) -> None:
+    """Sum input [tokens, top_k, N] over its experts, into output [tokens, N]."""
+    check_tensor("input", input, ("tokens", "top_k", "N"))
+    check_tensor("output", output, (input.shape[0], input.shape[2]), (input.dtype,), input.device)
+    torch.sum(input, 1, out=output)
