@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from bench.operations.command import main
+    from tritonkern.tools.cli import run_program
 
-    sys.exit(main())
+    sys.exit(run_program("ops.py", "bench.operations.command:run", None))

@@ -6,7 +6,6 @@ bandwidth and matrix rate allow, as a share of the time taken.
 
 import argparse
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -16,7 +15,6 @@ from typing import Any
 
 import torch
 import triton
-from tabulate import tabulate
 from tqdm import tqdm
 
 from bench.operations import products, recurrences, shapes
@@ -25,12 +23,14 @@ from bench.peers.ggml import Ggml
 from tritonkern.runtime.card import describe
 from tritonkern.runtime.compiling import load_ahead
 from tritonkern.runtime.discovery import choose_device
-from tritonkern.runtime.errors import DeviceError
+from tritonkern.runtime.display import markdown_table
 from tritonkern.runtime.launch import recording
+from tritonkern.runtime.writing import check_output, json_kind, write_text
 from tritonkern.timing.check import CheckError
 from tritonkern.tools.options import add_device, positive, say
 
 FORMAT_VERSION = 1
+RESULTS = json_kind("result of ops.py", lambda fields: fields.keys() >= {"version", "ceilings", "rows"})
 OPS: dict[str, Callable[[argparse.Namespace, Ggml | None], Iterator[Case]]] = {
     "dense": products.dense,
     "moe": products.moe,
@@ -108,7 +108,10 @@ def _group(row: Row) -> tuple[str, int]:
     return row["op"], row["tokens"]
 
 
-def _run(options: argparse.Namespace) -> None:
+def run(arguments: Sequence[str] | None) -> None:
+    options = _parse(arguments)
+    if options.json:
+        check_output(options.json, RESULTS)
     device = options.device = choose_device(options.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, which runs the references"
     if device.type == "cuda":
@@ -127,15 +130,6 @@ def _run(options: argparse.Namespace) -> None:
             rows.append(_measure(case, ceilings, options))
     finally:  # an interrupted run keeps what it measured
         for table in rows, list(_means(rows)):
-            print(tabulate(table, "keys", "github", floatfmt=".4g"), end="\n\n")
-        if options.json:
-            options.json.write_text(json.dumps(report | {"rows": rows}, indent=1))
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        _run(_parse(arguments))
-    except (ValueError, OSError, DeviceError, CheckError) as error:
-        print(f"ops.py: {error}", file=sys.stderr)
-        return 1
-    return 0
+            print(markdown_table(table, float_format=".4g"), end="\n\n")
+        if options.json and rows:
+            write_text(options.json, RESULTS, json.dumps(report | {"rows": rows}, indent=1))

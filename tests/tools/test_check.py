@@ -1,4 +1,8 @@
+import json
+import os
+import shutil
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -191,3 +195,26 @@ def test_bad_requests_get_one_line(check):
     for arguments, cause in (["missing.gguf"], "missing.gguf"), (["--baseline", "b.json"], "need a model"):
         status, report, out, err = check(*arguments)
         assert (status, report, out) == (1, None, "") and cause in err
+
+
+def test_no_output_replaces_an_input_or_another_file(check, model, tmp_path):
+    (tmp_path / "link").symlink_to(model)
+    (tmp_path / "second-part.gguf").write_bytes(model.read_bytes())
+    shutil.copy(Path(__file__).parents[1] / "proving/version_1/baseline.json", "baseline")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for options in (
+        *([flag, name] for flag in ("--report", "--save-baseline") for name in (model, "link", "second-part.gguf")),
+        ["--report", "baseline"],
+        ["--baseline", "baseline", "--save-baseline", "./baseline"],
+        ["--report", "new", "--save-baseline", "new"],
+    ):
+        status, _, out, err = check(model, *options)
+        assert (status, out, err.count("\n")) == (1, "", 1) and "cannot write" in err
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_a_fifo_gets_one_report(check, two_ops, tmp_path):
+    os.mkfifo("fifo")
+    with open(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert check("--report", "fifo")[0] == 0
+        assert json.load(reader)["finished"] and (tmp_path / "fifo").is_fifo()

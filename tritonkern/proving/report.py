@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from tabulate import tabulate
 
+from tritonkern.runtime.display import markdown, markdown_table
 from tritonkern.runtime.stored import StoredFormat, typed
+from tritonkern.runtime.writing import is_stream
 
-REPORT = StoredFormat("tritonkern check report", 1, "run `tritonkern check` again")
+REPORT = StoredFormat("tritonkern check report", 1, "`tritonkern check` makes a new one")
 PASS, FAIL, SKIP = "pass", "FAIL", "skip"
 
 
@@ -63,6 +64,9 @@ class Report:
         return [result.name for results in self.devices.values() for result in results if result.status == status]
 
     def write(self, path: Path) -> None:
+        """A stream cannot take back a report, so it gets only the finished one."""
+        if is_stream(path) and not self.finished:
+            return
         devices = {name: [result._asdict() for result in results] for name, results in self.devices.items()}
         REPORT.write(path, {"setting": self.setting, "finished": self.finished, "devices": devices})
 
@@ -81,9 +85,9 @@ class Report:
         return REPORT.read(path, parse)
 
     def markdown(self) -> str:
-        parts = ["\n".join(f"- {name}: {value}" for name, value in self.setting.items())]
+        parts = ["\n".join(f"- {markdown(name)}: {markdown(value)}" for name, value in self.setting.items())]
         for device, results in self.devices.items():
             headers = "check", "result", "value", "limit", "note"
-            parts += [f"**{device}**", tabulate(results, headers, "github", floatfmt=".3g")]
+            parts += [f"**{markdown(device)}**", markdown_table(results, headers, ".3g")]
         counts = ", ".join(f"{len(self.named(status))} {status}" for status in (PASS, FAIL, SKIP))
         return "\n\n".join([*parts, counts if self.finished else f"{counts}; the run did not finish"])

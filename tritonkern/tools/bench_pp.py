@@ -9,9 +9,10 @@ from tritonkern.matmul.stream_k import SWITCH, setting
 from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
 from tritonkern.runtime.discovery import choose_devices
+from tritonkern.runtime.display import markdown_table
 from tritonkern.timing.pp import Workload, default_model, measure
 from tritonkern.tools.options import add_placement, positive, say
-from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
+from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell
 
 STREAM_K = {"on": "1", "off": "0"}
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--len", type=_lengths, nargs="+", action="extend", metavar="N", help="prompt lengths (default: 16384)"
     )
-    parser.add_argument("-m", "--model", metavar="FILE", help="a GGUF file (default: a synthetic Nemotron)")
+    parser.add_argument("-m", "--model", "-hf", metavar="FILE", help="a GGUF file (default: a synthetic Nemotron)")
     parser.add_argument("-ub", "--micro-batch", type=positive, metavar="N", help="default: the largest that fits")
     parser.add_argument("-r", "--repetitions", type=positive, metavar="N", help="default: 5 on a GPU, 2 on the CPU")
     parser.add_argument("--stream-k", choices=(*STREAM_K, "auto"), help=f"default: ${SWITCH}, or auto")
@@ -64,5 +65,6 @@ def _tables(report: dict[str, Any]) -> str:
                 (share["name"][:70], share["calls"], f"{1e3 * share['seconds']:.3f}", f"{share['share']:.1%}")
                 for share in result["profile"]
             ]
-            profiles.append(table(shares, f"kernel, {test}", "calls", "ms", "share"))
-    return "\n\n".join([table(rows, "model", "size", "device", "backend", "ub", "test", "t/s"), *profiles])
+            profiles.append(markdown_table(shares, (f"kernel, {test}", "calls", "ms", "share")))
+    speeds = markdown_table(rows, ("model", "size", "device", "backend", "ub", "test", "t/s"))
+    return "\n\n".join([speeds, *profiles])

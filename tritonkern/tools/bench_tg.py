@@ -10,10 +10,11 @@ from tritonkern.model.file import open_model
 from tritonkern.model.loading import load
 from tritonkern.model.tokenizer import load_tokenizer
 from tritonkern.runtime.discovery import choose_devices
+from tritonkern.runtime.display import markdown_table
 from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.timing.tg import Workload, measure
 from tritonkern.tools.options import add_mtp, add_placement, positive, say
-from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell, table
+from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell
 
 ACCEPTANCES = (0.0, 0.6, 0.8, 0.9)
 SCRIPTED = (
@@ -29,7 +30,7 @@ def _acceptance(text: str) -> float | None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", metavar="FILE", help="a GGUF file (default: a synthetic Qwen)")
+    parser.add_argument("-m", "--model", "-hf", metavar="FILE", help="a GGUF file (default: a synthetic Qwen)")
     parser.add_argument("-n", "--tokens", type=positive, metavar="N", help="default: 256 on a GPU, 16 on the CPU")
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument(
@@ -90,5 +91,7 @@ def _table(report: dict[str, Any]) -> str:
         mtp = f"acceptance {result['acceptance']:g}" if scripted else "head" if result["mtp"] else "off"
         drafts = f"{result['drafts_accepted']} of {result['drafts_made']}" if result["mtp"] else ""
         rows.append((*model_cells(report), test, mtp, drafts, rate_cell(speed), f"{speed['mean'] / plain:.2f}"))
-    text = table(rows, "model", "size", "device", "backend", "test", "MTP", "drafts accepted", "t/s", "ratio")
+    text = markdown_table(
+        rows, ("model", "size", "device", "backend", "test", "MTP", "drafts accepted", "t/s", "ratio")
+    )
     return f"{text}\n\n{SCRIPTED}" if any(result["acceptance"] is not None for result in report["results"]) else text

@@ -8,15 +8,16 @@ import torch
 
 from tritonkern.model.file import ModelFile, open_model
 from tritonkern.model.loading import plan_load
-from tritonkern.proving.baseline import Baseline
+from tritonkern.proving.baseline import BASELINE, Baseline
 from tritonkern.proving.gate import Gate
 from tritonkern.proving.health import MAX_CELSIUS
 from tritonkern.proving.model_checks import MODEL_CHECKS
-from tritonkern.proving.report import FAIL, Report
+from tritonkern.proving.report import FAIL, REPORT, Report
 from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.registry import runs_kernels
+from tritonkern.runtime.writing import check_output
 from tritonkern.timing.check import CheckError
-from tritonkern.tools.options import add_placement, positive, say
+from tritonkern.tools.options import add_model, add_placement, positive, say
 
 
 def add_temperature(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def add_temperature(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", help="a GGUF file to check as well")
+    add_model(parser, "a GGUF file to check as well")
     add_placement(parser, "every GPU")
     add("--all", action="store_true", help="every format at every tile and on every path")
     add("--skip", nargs="+", default=[], choices=("ops", *MODEL_CHECKS), help="groups of checks to leave out")
@@ -48,11 +49,20 @@ def _default_split(file: ModelFile, kv_cache: str | None) -> list[torch.device]:
     return []
 
 
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Every part of a model is safe wherever it lies, since a GGUF file is of neither kind."""
+    inputs = [Path(name) for name in (options.model, options.baseline) if name]
+    check_output(options.report, REPORT.kind, inputs)
+    if options.save_baseline:
+        check_output(options.save_baseline, BASELINE.kind, [*inputs, options.report])
+
+
 def _check(options: argparse.Namespace) -> Report:
     if not options.model and (options.baseline or options.reference or options.save_baseline or "ops" in options.skip):
         raise ValueError("--baseline, --reference, --save-baseline and --skip ops need a model")
     if options.save_baseline and "logits" in options.skip:
         raise ValueError("--save-baseline stores the logits, so they cannot be skipped")
+    _check_outputs(options)
     devices = choose_devices(options.device)
     if options.device is None and devices[0].type == "cuda":
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

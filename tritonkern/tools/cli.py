@@ -1,44 +1,36 @@
-"""The `tritonkern` command."""
+"""Starts a command, and shows each error or warning as one line. It needs no Triton, so it can report its absence."""
 
-import argparse
+import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
-
-import torch
-
-from tritonkern.runtime.errors import DeviceError
-from tritonkern.timing.check import CheckError
-from tritonkern.tools import bench_pp, bench_tg, chat, check, generate, inspect, plan, tune
 
 
-def _add_command(commands: Any, name: str, module: ModuleType) -> None:
-    parser = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-    module.add_arguments(parser)
-    parser.set_defaults(run=module.run)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 after a one-line error, or 130 after Ctrl-C. Bad options exit with 2."""
-    parser = argparse.ArgumentParser(prog="tritonkern", description="Run GGUF models on Triton kernels.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_command(commands, "generate", generate)
-    _add_command(commands, "chat", chat)
-    _add_command(commands, "plan", plan)
-    benchmarks = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
-    _add_command(benchmarks, "pp", bench_pp)
-    _add_command(benchmarks, "tg", bench_tg)
-    _add_command(commands, "check", check)
-    _add_command(commands, "inspect", inspect)
-    _add_command(commands, "tune", tune)
-    options = parser.parse_args(arguments)
+def run_program(name: str, entry: str, arguments: Sequence[str] | None) -> int:
+    """Call `entry`, a "module:function". Returns 0, 1 after an error, or 130 after Ctrl-C. Bad options exit with 2."""
     try:
-        options.run(options)
-    except (ValueError, OSError, DeviceError, CheckError, torch.OutOfMemoryError) as error:
-        print(f"tritonkern: {error}", file=sys.stderr)
+        from tritonkern.runtime import errors
+        from tritonkern.timing.check import CheckError
+        from tritonkern.tools.options import say
+    except ImportError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 1
+    import torch
+
+    ours = [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]
+    expected = (*ours, ValueError, OSError, CheckError, torch.OutOfMemoryError)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"{name}: warning: {message}")
+            pkgutil.resolve_name(entry)(arguments)
+    except expected as error:
+        say(f"{name}: {error}")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_program("tritonkern", "tritonkern.tools.commands:run", arguments)

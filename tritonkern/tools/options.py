@@ -5,12 +5,34 @@ import sys
 from typing import Any
 
 from tritonkern.model.plan import DEFAULT_DRAFTS, KV_CACHES
+from tritonkern.runtime.display import one_line
+
+# What llama.cpp's users give -ngl to mean every layer.
+ALL_LAYERS = 99
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _context(text: str) -> int | None:
+    return None if text == "0" else positive(text)
+
+
+def _gpu_layers(text: str) -> str:
+    if text not in ("all", "auto", "-1") and not (text.isdecimal() and int(text) >= ALL_LAYERS):
+        raise argparse.ArgumentTypeError("layers are not shared with the CPU: leave this out, or choose with --device")
+    return text
+
+
+def add_model(parser: argparse.ArgumentParser, text: str, required: bool = False) -> None:
+    """The model is the first argument, or follows one of llama.cpp's flags."""
+    model = parser.add_mutually_exclusive_group(required=required)
+    parser.set_defaults(model=None)
+    model.add_argument("-m", "--model", "-hf", metavar="MODEL", help="the same as the first argument")
+    model.add_argument("model", nargs="?", default=argparse.SUPPRESS, help=text)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +67,11 @@ def add_mtp(parser: argparse.ArgumentParser) -> None:
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a GGUF file, or the first part of a split one")
-    parser.add_argument("--context", type=positive, help="default: the file's, or as much of it as fits")
+    add_model(parser, "a GGUF file, the first part of a split one, or OWNER/REPO:QUANT", required=True)
+    text = "default, or 0: the file's, or as much of it as fits"
+    parser.add_argument("-c", "--context", "--ctx-size", type=_context, metavar="N", help=text)
+    text = "accepted for all the layers, which is what always happens"
+    parser.add_argument("-ngl", "--gpu-layers", "--n-gpu-layers", type=_gpu_layers, metavar="all", help=text)
     add_mtp(parser)
     add_placement(parser)
 
@@ -58,5 +83,5 @@ def load_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def say(message: str) -> None:
-    """Notes go to stderr, so that stdout holds the result alone."""
-    print(message, file=sys.stderr)
+    """A note is one line on stderr, so that stdout holds the result alone."""
+    print(one_line(message), file=sys.stderr)

@@ -12,6 +12,7 @@ from tritonkern.model.loading import plan_load
 from tritonkern.model.plan import Plan, Stage
 from tritonkern.model.warmup import model_launches, why_no_warm_up
 from tritonkern.runtime.card import describe
+from tritonkern.runtime.display import one_line
 from tritonkern.timing.pp import describe_device
 from tritonkern.tools.options import add_loading, load_arguments, positive
 from tritonkern.tools.reports import size_text
@@ -97,4 +98,4 @@ def _text(report: dict[str, Any]) -> str:
         if warm_up["skipped"]
         else f"{warm_up['kernels']} kernels, then the graphs",
     }
-    return tabulate([*rows, *lines.items()], tablefmt="plain")
+    return tabulate([(name, one_line(text)) for name, text in (*rows, *lines.items())], tablefmt="plain")

@@ -1,23 +1,43 @@
 """What `generate` and `chat` share: the options of a reply, and printing it."""
 
 import argparse
+import sys
 from typing import Any
 
 from tritonkern.model.generation import Generation
 from tritonkern.model.model import Model
 from tritonkern.mtp import Sampling
+from tritonkern.runtime.display import printable
 from tritonkern.tools.options import positive, say
 
 ENDINGS = {"stop": "", "length": "; stopped at --max-tokens", "context": "; stopped at the end of the context"}
 
 
+def _max_tokens(text: str) -> int:
+    return sys.maxsize if text in ("-1", "-2") else positive(text)
+
+
+def _seed(text: str) -> int | None:
+    return None if text == "-1" else int(text)
+
+
+def add_system(parser: Any) -> None:
+    parser.add_argument("--system", "-sys", "--system-prompt", metavar="TEXT", help="a system message")
+
+
 def add_sampling(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", "--max-tokens", type=positive, default=1024, help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    flags, text = ("-n", "--max-tokens", "--predict", "--n-predict"), "-1 is no limit (default: %(default)s)"
+    parser.add_argument(*flags, type=_max_tokens, default=1024, metavar="N", help=text)
+    parser.add_argument("--temperature", "--temp", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--top-k", type=int, default=0, help="default: 0, which is off")
     parser.add_argument("--top-p", type=float, default=1.0, help="default: 1, which is off")
     parser.add_argument("--min-p", type=float, default=0.0, help="default: 0, which is off")
-    parser.add_argument("--seed", type=int, help="default: a fresh one")
+    parser.add_argument("-s", "--seed", type=_seed, help="default, or -1: a fresh one")
+
+
+def _show(_: int, text: str) -> None:
+    """A pipe or a file gets the exact text."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def reply_arguments(options: argparse.Namespace) -> dict[str, Any]:
@@ -27,7 +47,7 @@ def reply_arguments(options: argparse.Namespace) -> dict[str, Any]:
         **vars(sampling),
         "max_tokens": options.max_tokens,
         "seed": options.seed,
-        "on_token": lambda _, text: print(text, end="", flush=True),
+        "on_token": _show,
     }
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
 from tritonkern.model.file import ModelFile
 from tritonkern.model.model import Model
@@ -43,7 +42,3 @@ def model_cells(report: dict[str, Any]) -> tuple[str, ...]:
 def rate_cell(speed: dict[str, Any]) -> str:
     spread = "(1 run)" if speed["deviation"] is None else f"± {speed['deviation']:.2f}"
     return f"{speed['mean']:.2f} {spread}"
-
-
-def table(rows: list[Any], *headers: str) -> str:
-    return tabulate(rows, headers, "github", disable_numparse=True)

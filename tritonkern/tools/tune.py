@@ -4,7 +4,6 @@ import argparse
 from contextlib import nullcontext
 
 import torch
-from tabulate import tabulate
 from tqdm import tqdm
 
 from tritonkern.matmul.tiles import TOKEN_BUCKETS
@@ -14,12 +13,14 @@ from tritonkern.proving.jobs import model_jobs
 from tritonkern.proving.search import Outcome, pending, tune
 from tritonkern.runtime.card import describe
 from tritonkern.runtime.discovery import choose_device
+from tritonkern.runtime.display import markdown_table
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.runtime.tuning import tuning_path, write_tuning
+from tritonkern.runtime.writing import ANY_FILE, check_output
 from tritonkern.timing.synthetic import synthetic_model
 from tritonkern.tools.check import add_temperature
-from tritonkern.tools.options import add_device, positive, say
+from tritonkern.tools.options import add_device, add_model, positive, say
 
 # Presets, and how many of their layers: all, or for the interpreter one.
 DEFAULT_MODELS: dict[str, dict[str, int | None]] = {
@@ -30,7 +31,7 @@ DEFAULT_MODELS: dict[str, dict[str, int | None]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", help="a GGUF file (default: the shapes of Qwen3.5-27B and Nemotron-3-Super)")
+    add_model(parser, "a GGUF file (default: the shapes of Qwen3.5-27B and Nemotron-3-Super)")
     add("--budget", type=positive, default=600, metavar="SECONDS", help="default: %(default)s")
     add("--max-tokens", type=positive, default=TOKEN_BUCKETS[-1], metavar="N", help="the longest prompt to tune for")
     add("--again", action="store_true", help="forget what was tuned on this card, and start afresh")
@@ -43,6 +44,7 @@ def run(options: argparse.Namespace) -> None:
     if not runs_kernels(device):
         raise DeviceError("there are no kernels to tune on the CPU: tune needs a GPU")
     card, presets = describe(device), DEFAULT_MODELS[device.type].items()
+    check_output(path := tuning_path(card), ANY_FILE)
     files = [open_model(options.model)] if options.model else [synthetic_model(*preset) for preset in presets]
     jobs = model_jobs(card, files, options.max_tokens)
     if options.again:
@@ -55,9 +57,9 @@ def run(options: argparse.Namespace) -> None:
                 outcomes.append(outcome)
     finally:
         if outcomes:
-            print(tabulate(map(_columns, outcomes), "keys", "github", disable_numparse=True))
+            print(markdown_table(map(_columns, outcomes)))
         remaining = len(pending(jobs, device))
-        say(f"{len(jobs) - remaining} of {len(jobs)} matmuls are tuned in {tuning_path(card)}.")
+        say(f"{len(jobs) - remaining} of {len(jobs)} matmuls are tuned in {path}.")
         if remaining:
             say("Run the same command again to go on.")
         if health.hottest is not None:
