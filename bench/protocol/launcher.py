@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bench.protocol import ROOT
+from bench.protocol import ROOT, display, writing
 from bench.protocol.jobs import EXIT_CODES, FROM_SPEC_ONLY, Job, Report, plan
 from bench.protocol.spec import read_spec
-from bench.protocol.summary import Result, Session, write_summary
+from bench.protocol.summary import SESSION, Result, Session, check_summary, write_summary
 from bench.protocol.workload import freeze, locate, pin_files, read_manifest
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -23,13 +23,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def _say(text: object) -> None:
     with suppress(OSError):  # the terminal may have gone, and the results must still be written
-        print(text, file=sys.stderr)
+        print(display.one_line(text), file=sys.stderr)
 
 
 def _run_worker(job: Job, folder: Path, spec_folder: Path, deadline: float) -> int | None:
     """The worker's exit status, or None if it had to be killed. Nothing that it started outlives this call."""
     folder.mkdir()
-    (folder / "job.json").write_text(job.model_dump_json(indent=1), "utf-8")
+    writing.write_text(folder / "job.json", writing.NEW_FILE, job.model_dump_json(indent=1))
     variables = {name: value for name, value in os.environ.items() if not name.startswith(FROM_SPEC_ONLY)}
     # Relative paths in a spec start at its folder, so the worker runs there, but imports nothing from it.
     start = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from bench.protocol.worker import main; main()"
@@ -73,13 +73,14 @@ def _judge(job: Job, folder: Path, code: int | None) -> Result:
     return Result(job, report.status, report.error, code, report)
 
 
-def _prepare(session: Session, spec_path: Path, scratch: Path) -> float:
+def _prepare(session: Session, spec_path: Path, out: Path, scratch: Path) -> float:
     """Check everything that can be checked before a job starts. Returns the session's deadline."""
     began, spec, folder = time.monotonic(), read_spec(spec_path), spec_path.parent
     if not spec.manifest_sha256:
         raise ValueError(f"the workload is not frozen; run: python bench/session.py {spec_path} --freeze")
     manifest = read_manifest(locate(folder, spec.manifest), spec.manifest_sha256)
     jobs, session.spec = plan(spec, manifest, folder), spec
+    check_summary(jobs, out)
     session.results = [Result(job, "not-started", "the session ended before it") for job in jobs]
     for name in dict.fromkeys(job.model for job in jobs):
         _say(f"Pinning {name}")
@@ -114,6 +115,7 @@ def _ignore_signals() -> None:
 
 
 def run_session(spec_path: Path, out: Path) -> int:
+    writing.check_output(out / "session.json", SESSION)
     try:
         (out / "jobs").mkdir(parents=True)
     except FileExistsError:
@@ -124,7 +126,7 @@ def run_session(spec_path: Path, out: Path) -> int:
             signal.signal(number, _interrupt)
     with tempfile.TemporaryDirectory(prefix="tritonkern-") as scratch:
         try:
-            deadline = _prepare(session, spec_path, Path(scratch))
+            deadline = _prepare(session, spec_path, out, Path(scratch))
             session.status = "running"
             _run_jobs(session, spec_path.parent, out, deadline)
             session.status = "ok" if all(result.outcome == "ok" for result in session.results) else "incomplete"
@@ -159,7 +161,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.out:
             return run_session(options.spec.absolute(), options.out.absolute())
         _say(f"Wrote {freeze(options.spec)}, and pinned it in {options.spec}")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         _say(f"session.py: {error}")
         return 1
     return 0

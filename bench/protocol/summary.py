@@ -1,26 +1,26 @@
 """session.json, and the tables and charts made from it. A row never holds more than one phase of one job."""
 
 import json
-import runpy
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from tabulate import tabulate
-
-from bench.protocol import ROOT
+from bench.protocol import display, statistics, writing
 from bench.protocol.jobs import Job, Report, Status
 from bench.protocol.spec import Spec
 
-# By path, since importing the package would import torch.
-summarise = runpy.run_path(str(ROOT / "tritonkern/timing/statistics.py"))["summarise"]
 Row = dict[str, Any]
 # Raised when a key of session.json changes its meaning or goes away.
 SESSION_FORMAT = 1
 QUANTILES = ("median", "p10", "p90")
 SHOWN_PHASES = {"measured": "Measured runs", "first": "First requests"}
+TITLE, AXIS = "# Session: ", "tokens a second: median, and p10 to p90"
+SESSION = writing.json_kind("session.json", lambda fields: fields.keys() >= {"format", "status", "excluded", "cells"})
+SUMMARY = writing.FileKind("summary of a session", lambda file: file.read(len(TITLE)) == TITLE.encode())
+CHART = writing.FileKind("chart of a session", lambda file: AXIS.encode() in file.read(1 << 20))
+CHART_NAME = "{model}-{mode}.svg"
 
 
 @dataclass
@@ -48,7 +48,7 @@ def _cell(report: Report, phase: str) -> Row:
         **_identify(report.job),
         "phase": phase,
         "runs": len(runs),
-        **{key: summarise(values)._asdict() if values else None for key, values in samples.items()},
+        **{key: statistics.summarise(values)._asdict() if values else None for key, values in samples.items()},
         "finish_reasons": Counter(run.finish_reason for run in runs),
         **report.model_dump(include={"peak_host_bytes", "peak_device_bytes"}),
     }
@@ -99,10 +99,8 @@ class Session:
         }
 
     def write(self, out: Path) -> Row:
-        """A reader finds the old session.json or the new one, never a part."""
-        record, partial = self.record(), out / "session.json.partial"
-        partial.write_text(json.dumps(record, indent=1) + "\n")
-        partial.replace(out / "session.json")
+        record = self.record()
+        writing.write_text(out / "session.json", SESSION, json.dumps(record, indent=1) + "\n")
         return record
 
 
@@ -127,11 +125,9 @@ def _timing_row(cell: Row) -> Row:
 
 
 def _text(value: Any) -> str:
-    """On one line, with Markdown's marks escaped, since a cause can quote anything."""
     if isinstance(value, dict):
         value = [f"{key} {item}" for key, item in value.items() if item]
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return " ".join(text.split()).translate({ord(mark): f"\\{mark}" for mark in "\\|<[`*"})
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _chart(cells: list[Row], path: Path) -> None:
@@ -149,10 +145,18 @@ def _chart(cells: list[Row], path: Path) -> None:
         tick_label=["{case}, {length:,} tokens: {runtime} ({adapter})".format(**cell) for cell in cells],
     )
     axes.bar_label(bars, [f"{median:,.1f}" for median in medians], padding=3)
-    axes.set(title="{model}: {mode}".format(**cells[0]), xlabel="tokens a second: median, and p10 to p90")
+    axes.set(title="{model}: {mode}".format(**cells[0]), xlabel=AXIS)
     axes.margins(x=0.15)
     axes.invert_yaxis()
-    figure.savefig(path, metadata={"Date": None})
+    with writing.writing(path, CHART) as draft:
+        figure.savefig(draft, format="svg", metadata={"Date": None})
+
+
+def check_summary(jobs: list[Job], out: Path) -> None:
+    """Raises if the summary or a chart of these jobs would replace another file."""
+    writing.check_output(out / "summary.md", SUMMARY)
+    for job in jobs:
+        writing.check_output(out / CHART_NAME.format(**dict(job)), CHART)
 
 
 def write_summary(record: Row, out: Path) -> str:
@@ -167,16 +171,17 @@ def write_summary(record: Row, out: Path) -> str:
         | {key: system[key] for key in ("cards", "cpu", "driver", "versions", "commit", "modified")}
         for runtime, system in record["systems"].items()
     ]
-    parts = [f"# Session: {record['status']}", "A figure is the median, with p10 to p90 in brackets."]
+    parts = [TITLE + record["status"], "A figure is the median, with p10 to p90 in brackets."]
     for title, rows in tables.items():
         if rows:
-            table = tabulate([map(_text, row.values()) for row in rows], list(rows[0]), "github", disable_numparse=True)
+            table = display.markdown_table([map(_text, row.values()) for row in rows], list(rows[0]))
             parts += [f"## {title}", table]
     charts = defaultdict(list)
     for cell in record["cells"]:
         if cell["phase"] == "measured" and cell["tokens_per_second"]:
-            charts["{model}-{mode}.svg".format(**cell)].append(cell)
-    (out / "summary.md").write_text("\n\n".join([*parts, *(f"![{name}]({name})" for name in charts)]) + "\n", "utf-8")
+            charts[CHART_NAME.format(**cell)].append(cell)
+    images = (f"![{name}]({name})" for name in charts)
+    writing.write_text(out / "summary.md", SUMMARY, "\n\n".join([*parts, *images]) + "\n")
     for name, cells in charts.items():
         _chart(cells, out / name)
     return "\n\n".join(parts)

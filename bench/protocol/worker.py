@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from bench.protocol import machine
+from bench.protocol import machine, writing
 from bench.protocol.engine import Engine
 from bench.protocol.jobs import EXIT_CODES, Job, Reply, Report, Run, Status
 from bench.protocol.workload import FrozenCase, read_manifest, verify
@@ -28,8 +28,7 @@ class OutOfTime(BaseException):
 
 
 def _write_once(path: Path, text: str) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
+    writing.write_text(path, writing.NEW_FILE, text)
 
 
 def _request(engine: Engine, job: Job, case: FrozenCase, length: int, count: int, may_stop: bool) -> Reply:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import os
 import random
 import re
 import subprocess
@@ -12,10 +13,11 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from bench.protocol import ROOT
+from bench.protocol import ROOT, writing
 from bench.protocol.spec import Case, Model, Recipe, Record, read_spec
 
 PIN = re.compile(r"""^([ \t]*["']?manifest_sha256["']?[ \t]*=[ \t]*["'])\w*(["'])""", re.MULTILINE)
+MANIFEST = writing.json_kind("manifest", lambda fields: fields.keys() == {"format", "models"})
 MAKE_MODEL = """import json, sys
 from tritonkern.timing.synthetic import synthetic_model, write_gguf
 write_gguf(synthetic_model(**json.loads(sys.argv[1])), sys.argv[2])"""
@@ -56,7 +58,7 @@ def read_manifest(path: Path, pinned: str) -> Manifest:
 
 
 def locate(folder: Path, path: str) -> Path:
-    return folder / Path(path).expanduser()
+    return folder / os.path.expanduser(path)
 
 
 def parts(first: Path) -> list[Path]:
@@ -105,14 +107,24 @@ def _freeze_model(model: Model, cases: dict[str, Case], folder: Path) -> FrozenM
     return FrozenModel(synthetic=model.synthetic, files={path.name: sha256(path) for path in paths}, cases=frozen)
 
 
-def freeze(spec_path: Path) -> Path:
-    """Write the manifest that the spec names, and put its digest into the spec."""
-    spec, folder, text = read_spec(spec_path), spec_path.parent, spec_path.read_bytes().decode()
-    if len(PIN.findall(text)) != 1:
+def _pinned(spec_path: Path, digest: str) -> bytes:
+    text, count = PIN.subn(rf"\g<1>{digest}\2", spec_path.read_bytes().decode())
+    if count != 1:
         raise ValueError(f'{spec_path} needs exactly one line of the form manifest_sha256 = ""')
-    models = {name: _freeze_model(model, spec.cases, folder) for name, model in spec.models.items()}
+    return text.encode()
+
+
+def freeze(spec_path: Path) -> Path:
+    """Write the manifest that the spec names, and put its digest into the spec. A failed write changes neither."""
+    spec, folder = read_spec(spec_path), spec_path.parent
     path = locate(folder, spec.manifest)
-    # With no line end in it, git cannot change its bytes on checkout.
-    path.write_bytes(Manifest(format=1, models=models).model_dump_json().encode())
-    spec_path.write_bytes(PIN.sub(rf"\g<1>{sha256(path)}\2", text).encode())
+    _pinned(spec_path, "")  # raises now, before the models are hashed
+    with (
+        writing.writing(spec_path, writing.ANY_FILE) as new_spec,
+        writing.writing(path, MANIFEST, [spec_path]) as manifest,
+    ):
+        models = {name: _freeze_model(model, spec.cases, folder) for name, model in spec.models.items()}
+        # With no line end in it, git cannot change its bytes on checkout.
+        manifest.write_bytes(Manifest(format=1, models=models).model_dump_json().encode())
+        new_spec.write_bytes(_pinned(spec_path, sha256(manifest)))
     return path

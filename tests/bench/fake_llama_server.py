@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(500, {"error": "out of | memory"})
         if options.fault == "kill-worker":
             os.kill(os.getppid(), signal.SIGKILL)
-        if options.fault in ("hang", "kill-worker"):
+        if options.fault == "hang-and-signal":
+            os.kill(os.getppid(), signal.SIGUSR1)
+        if options.fault in ("hang", "hang-and-signal", "kill-worker"):
             signal.pause()
         prompt, count = request["prompt"], request["n_predict"]
         tokens = [prompt[-1] + 1 + step + (options.fault == "diverge" and step > 0) for step in range(count)]

@@ -14,6 +14,16 @@ def tamper(code):
     report.write_text({})
     leave(code)
 os._exit = tamper"""
+# Budgets are long, so that no busy machine spends them. Instead the clock jumps by 1000 s as the first job starts.
+LATE = """import time
+now = time.monotonic
+time.monotonic = lambda: now() + 1000 * any(pathlib.Path({out!r}).glob("jobs/*"))
+"""
+BLOCK_ALARM = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])\n"
+# The alarm is held back until the server hangs.
+ALARM_IN_REQUEST = BLOCK_ALARM + (
+    "signal.signal(signal.SIGUSR1, lambda *_: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM]))"
+)
 
 
 @pytest.fixture
@@ -105,26 +115,30 @@ def test_every_way_to_end_is_told_apart_and_the_session_goes_on(bench):
 
 
 @pytest.mark.parametrize(
-    ("hook", "grace", "code", "cause"),
+    ("hook", "fault", "cell", "grace", "code", "cause"),
     [
-        ("", 30, 3, "its time ran out"),
-        ("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])", 3, 3, "stuck past its grace period"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", 0.1, None, "outlived its watchdog"),
+        (LATE + ALARM_IN_REQUEST, "hang-and-signal", 600, 600, 3, "its time ran out"),
+        (LATE + BLOCK_ALARM, "hang", 600, 0.1, 3, "stuck past its grace period"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "hang", 0.1, 0.1, None, "outlived its watchdog"),
     ],
+    ids=["alarm", "watchdog", "launcher"],
 )
-def test_timeouts(bench, hook, grace, code, cause):
-    bench.edit("cell_seconds = 60", "cell_seconds = 1")
+def test_timeouts(bench, hook, fault, cell, grace, code, cause):
+    bench.edit("cell_seconds = 60", f"cell_seconds = {cell}")
     bench.edit("grace_seconds = 5", f"grace_seconds = {grace}")
-    bench.use(bench.hooked("slow", hook, fault="hang"), grid("prefill", ["slow"]))
+    bench.use(bench.hooked("slow", hook.format(out=str(bench.out)), fault), grid("prefill", ["slow"]))
     assert bench.run() == 2
     assert bench.outcomes == [("timeout", code)] and cause in bench.session["excluded"][0]["cause"]
     wait_until(lambda: all(has_ended(start["pid"]) for start in bench.served("pid")))
 
 
 def test_the_session_budget_ends_one_job_and_starts_no_more(bench):
-    bench.edit("session_seconds = 300", "session_seconds = 1.5")
-    bench.use(runtime("slow", fault="hang"), grid("prefill", ["slow", "stock"]))
-    assert bench.run() == 2
+    bench.edit("cell_seconds = 60", "cell_seconds = 5000")
+    bench.edit("grace_seconds = 5", "grace_seconds = 600")
+    late = LATE.format(out=str(bench.out))
+    bench.hooked("launcher", late)
+    bench.use(bench.hooked("slow", late + ALARM_IN_REQUEST, "hang-and-signal"), grid("prefill", ["slow", "stock"]))
+    assert bench.run(PYTHONPATH=str(bench.folder / "launcher")) == 2
     assert bench.outcomes == [("timeout", 3), ("not-started", None)]
     assert "budget was spent" in bench.session["excluded"][1]["cause"]
 
@@ -154,3 +168,11 @@ def test_a_bad_spec_starts_nothing_and_leaves_the_folder_usable(bench, name):
     assert name in bench.stderr.splitlines()[-1] and name in bench.session["error"]
     assert bench.session["status"] == "bad-spec" and [path.name for path in bench.out.iterdir()] == ["session.json"]
     assert not bench.served("pid")
+
+
+@pytest.mark.parametrize("name", ["session.json", "summary.md", "toy-prefill.svg"])
+def test_another_file_in_the_folder_is_kept_and_nothing_starts(bench, name):
+    bench.out.mkdir()
+    (bench.out / name).write_text('{"mine": 1}')
+    assert bench.run() == 1 and f"{name}: it is no" in bench.stderr
+    assert (bench.out / name).read_text() == '{"mine": 1}' and not bench.served("pid")

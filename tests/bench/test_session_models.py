@@ -13,6 +13,7 @@ from bench.protocol.spec import Ours, Transformers, read_spec
 from bench.protocol.torch_engines import Tritonkern
 from bench.protocol.workload import freeze, read_manifest, sha256
 from tests.bench.sessions import SAMPLES, Bench
+from tests.disks import full_disk
 from tritonkern.timing.synthetic import synthetic_model, write_gguf
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -61,6 +62,18 @@ def test_freezing_pins_tokens_and_files_and_changes_one_value_of_the_spec(tmp_pa
     toy = read_manifest(manifest, pinned).models["toy"]
     assert toy.files == {"toy.gguf": sha256(tmp_path / "toy.gguf")}
     assert (toy.cases["count"].tokens, toy.cases["count"].stop_tokens) == (list(b"Hi"), [999])
+
+
+def test_a_freeze_that_fails_changes_no_file(tmp_path):
+    shutil.copy(ROOT / "bench/specs/smoke.toml", spec := tmp_path / "smoke.toml")
+    (manifest := tmp_path / "smoke.manifest.json").write_text('{"format": 1, "models": {}}')
+    before = {path: path.read_bytes() for path in (spec, manifest)}
+    with pytest.raises(OSError, match="too large"), full_disk(len(before[spec]) - 1):
+        freeze(spec)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    manifest.write_text('{"mine": 1}')
+    with pytest.raises(FileExistsError, match="it is no manifest"):
+        freeze(spec)
 
 
 @pytest.fixture(params=["tritonkern", "transformers"])
