@@ -40,10 +40,15 @@ def run(references, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("text", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n", "é\rb\r"])
+@pytest.mark.parametrize("text", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n", "é\rb\r", "é\nb \n\n"])
 def test_a_prompt_file_as_editors_save_it(tmp_path, text):
     (tmp_path / "prompt").write_bytes(text.encode())
     assert read_prompt(str(tmp_path / "prompt")) == "é\nb"
+
+
+def test_a_raw_prompt_keeps_its_white_space(tmp_path):
+    (tmp_path / "prompt").write_bytes(b" a \r\n\r\n")
+    assert read_prompt(str(tmp_path / "prompt"), raw=True) == " a \n"
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
@@ -76,7 +81,7 @@ def test_llama_cpp_flags(run, path):
 @pytest.mark.parametrize(
     ("keys", "messages"),
     [
-        (b"one\r/exit\rthree\r\x04", ["one\n/exit\nthree"]),
+        (b"one\r\r/exit\rthree\r\x04", ["one\n\n/exit\nthree"]),
         (b"\x1b[200~one\rtwo\r\x1b[201~three\r\x04", ["one\ntwo\nthree"]),
     ],
     ids=["plain", "bracketed"],

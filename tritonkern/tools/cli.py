@@ -1,5 +1,6 @@
 """Starts a command, and shows each error or warning as one line. It needs no Triton, so it can report its absence."""
 
+import io
 import pkgutil
 import sys
 import warnings
@@ -17,6 +18,8 @@ def run_program(name: str, entry: str, arguments: Sequence[str] | None) -> int:
         return 1
     import torch
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as input is, in any locale
     ours = [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]
     expected = (*ours, ValueError, OSError, CheckError, torch.OutOfMemoryError)
     try:

@@ -26,7 +26,7 @@ def _prompt(options: argparse.Namespace) -> str:
         return options.prompt
     if options.file is None and sys.stdin.isatty():
         raise ValueError("give a prompt with -p TEXT, -f FILE or a pipe, or use `tritonkern chat`")
-    return read_prompt("-" if options.file is None else options.file)
+    return read_prompt("-" if options.file is None else options.file, options.raw)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -29,11 +29,12 @@ def _read(stream: TextIO, name: str, by_line: bool) -> Iterator[str]:
         raise ValueError(f"{name} is not UTF-8 text; save it as UTF-8") from None
 
 
-def read_prompt(path: str) -> str:
-    """The text of a file, or for "-" of standard input, without the line end that closes it."""
+def read_prompt(path: str, raw: bool = False) -> str:
+    """The text of a file, or for "-" of standard input. `raw` keeps the white space at its end, but one line end."""
     name = "standard input" if path == "-" else path
     with nullcontext(sys.stdin) if path == "-" else open(path) as stream:
-        prompt = "".join(_read(stream, name, by_line=False)).removesuffix("\n")
+        prompt = "".join(_read(stream, name, by_line=False))
+    prompt = prompt.removesuffix("\n") if raw else prompt.rstrip()
     if not prompt:
         raise ValueError(f"{name} is empty; give a prompt with -p TEXT, -f FILE or a pipe")
     return prompt
