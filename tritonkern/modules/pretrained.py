@@ -9,7 +9,7 @@ from torch import nn
 from tritonkern.runtime.errors import UnsupportedError
 
 
-def guard_save_pretrained(weight_type: type[nn.Module]) -> None:
+def guard_save_pretrained(weight_type: type) -> None:
     """Make `save_pretrained` refuse a model that holds a `weight_type`. Other models are saved as before.
 
     The base class is wrapped, since a layer does not know the model that it is, or will be, a part of.
@@ -19,7 +19,7 @@ def guard_save_pretrained(weight_type: type[nn.Module]) -> None:
 
 
 @cache
-def _wrap(base: Any, weight_type: type[nn.Module]) -> None:
+def _wrap(base: Any, weight_type: type) -> None:
     stock = base.save_pretrained
 
     @wraps(stock)

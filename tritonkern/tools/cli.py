@@ -21,7 +21,7 @@ def run_program(name: str, entry: str, arguments: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as input is, in any locale
     ours = [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]
-    expected = (*ours, ValueError, OSError, CheckError, torch.OutOfMemoryError)
+    expected: tuple[type[Exception], ...] = (*ours, ValueError, OSError, CheckError, torch.OutOfMemoryError)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"{name}: warning: {message}")
