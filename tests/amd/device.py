@@ -97,6 +97,10 @@ class Device:
         found = ((run.program.kernel.name, *each) for run in self.runs for each in run.outcome.findings)
         return list(dict.fromkeys(f"{kernel}: {what}, at {where}" for kernel, what, where in found))
 
+    def start(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Runs a kernel that is not one of the package's."""
+        self.run(Launch(kernel, grid, args, {"enable_fp_fusion": True} | options))
+
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:
         began = time.process_time()

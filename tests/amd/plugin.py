@@ -6,6 +6,7 @@ import pytest
 import triton
 
 from tests.amd.device import Device
+from tests.kernels import kernels_of_the_package
 from tritonkern.runtime.card import CARDS
 
 # The folders of tests/ that run when no path is given.
@@ -15,6 +16,7 @@ KERNEL_TESTS = ("amd", "delta", "layers", "matmul", "mtp", "quant", "recurrent",
 class Emulation:
     def __init__(self, arch):
         self.device, self.launches, self.seconds = Device(CARDS[arch]), Counter(), Counter()
+        self.left_out = []
 
     def pytest_report_header(self):
         return f"emulating {self.device.card.arch}, with Triton {triton.__version__}"
@@ -51,8 +53,20 @@ class Emulation:
         self.launches.update(getattr(report, "launches", {}))
         self.seconds.update(getattr(report, "seconds", {}))
 
+    def pytest_sessionfinish(self, session):
+        """The whole run and the sample must each launch every kernel."""
+        config, options = session.config, session.config.option
+        is_narrowed = options.keyword or options.deselect or options.collectonly or getattr(options, "lf", False)
+        is_whole = config.args_source is pytest.Config.ArgsSource.TESTPATHS and options.markexpr in ("", "sample")
+        if is_whole and not is_narrowed and not hasattr(config, "workerinput") and not session.exitstatus:
+            self.left_out = sorted(set(kernels_of_the_package()) - set(self.launches))
+            if self.left_out:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
     def pytest_terminal_summary(self, terminalreporter):
         times = ", ".join(f"{seconds:.0f} s {stage}" for stage, seconds in self.seconds.items())
         terminalreporter.write_line(
             f"Emulated {self.launches.total()} launches of {len(self.launches)} kernels: {times}"
         )
+        if self.left_out:
+            terminalreporter.write_line(f"FAILED: no test launched {', '.join(self.left_out)}", red=True)

@@ -65,6 +65,7 @@ class Code(NamedTuple):
 
     @property
     def matrix_share(self) -> float:
+        """It shows how much vector work goes with the matrix work. It is no efficiency: padding counts, and LDS not."""
         return self.matrix_cycles / max(self.matrix_cycles + self.vector_cycles, 1)
 
 
@@ -105,7 +106,8 @@ def _load_widths(instructions: list[Instruction]) -> dict[int, int]:
     return dict(sorted(widths.items(), reverse=True))
 
 
-def _matrix_cycles(name: str, rates: Rates) -> int:
+def matrix_cycles(name: str, rates: Rates) -> int:
+    """The issue cycles of a matrix instruction, and 0 for any other."""
     shape = _MATRIX.match(name)
     return math.prod(map(int, shape.groups()[:3])) // rates.products[int(shape[4])] if shape else 0
 
@@ -137,6 +139,6 @@ def read_code(kernel: Any, arch: str) -> Code:
         instructions={kind: kinds[kind] for kind in _KINDS},
         loads=_load_widths(loop),
         weight_loads=_load_widths([each for each in loop if each.source_file == WEIGHTS_FILE]),
-        matrix_cycles=sum(_matrix_cycles(each.name, rates) for each in loop),
+        matrix_cycles=sum(matrix_cycles(each.name, rates) for each in loop),
         vector_cycles=kinds["vector"] * rates.vector_cycles,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.amd.emulator.memory import Array
+from tests.amd.emulator.arrays import Array
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "eq": operator.eq, "ne": operator.ne, "neq": operator.ne, "lt": operator.lt, "le": operator.le,

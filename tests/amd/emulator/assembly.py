@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from tests.amd.emulator.errors import UnsupportedError
@@ -25,6 +26,8 @@ _RENAMED = [
     (r"^v_addc_co", "v_add_co_ci"), (r"^v_subb(rev)?_co", r"v_sub\1_co_ci"), (r"^v_ffbh_u32", "v_clz_i32_u32"),
     (r"^v_ffbl_b32", "v_ctz_i32_b32"), (r"^v_ffbh_i32", "v_cls_i32"), (r"^s_flbit_i32_b", "s_clz_i32_u"),
     (r"^s_flbit_i32$", "s_cls_i32"), (r"^s_ff1_", "s_ctz_"), (r"^v_accvgpr_\w+", "v_mov_b32"), (r"^v_dual_", "v_"),
+    (r"(_atomic_[a-z]+)$", r"\1_32"), (r"(_atomic_[a-z]+)_x2$", r"\1_64"), (r"_s(min|max)_(?=32|64)", r"_\1_i"),
+    (r"_u?(min|max|add|sub)_(?=32|64)", r"_\1_u"), (r"(_atomic_[a-z]+_)(?=32|64)", r"\1b"),
 ]  # fmt: skip
 
 
@@ -87,12 +90,14 @@ class Kernel(NamedTuple):
     labels: dict[str, int]
     descriptor: dict[str, int]
     arguments: list[Argument]
+    vector_registers: int
 
     @property
     def lanes(self) -> int:
         return 32 if self.descriptor.get("wavefront_size32") else 64
 
 
+@cache
 def _operand(text: str) -> Operand:
     for pattern, flag in (r"neg\((.*)\)|-([^\d].*)", "negated"), (r"abs\((.*)\)|\|(.*)\|", "absolute"):
         if match := re.fullmatch(pattern, text):
@@ -115,15 +120,20 @@ def _operand(text: str) -> Operand:
     return Operand("word", value=text)
 
 
+@cache
+def _opcode(name: str) -> str:
+    name = _SUFFIX.sub("", name)
+    for old, new in _RENAMED:
+        name = re.sub(old, new, name)  # type: ignore[call-overload]
+    return name
+
+
 def _instruction(text: str, source: str) -> Instruction:
     name, _, rest = text.partition(" ")
     *leading, last = rest.split(", ")
     last, *words = last.split() or [""]
-    name = _SUFFIX.sub("", name)
-    for old, new in _RENAMED:
-        name = re.sub(old, new, name)  # type: ignore[call-overload]
     modifiers = {key: value or "1" for key, _, value in (word.partition(":") for word in words)}
-    return Instruction(name, [_operand(each) for each in (*leading, last) if each], modifiers, text, source)
+    return Instruction(_opcode(name), [_operand(each) for each in (*leading, last) if each], modifiers, text, source)
 
 
 def parse(text: str) -> Kernel:
@@ -146,4 +156,6 @@ def parse(text: str) -> Kernel:
     descriptor = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)\n", trailer)}
     fields = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(\w+)", trailer)
     arguments = [Argument(int(offset), int(size), kind) for offset, size, kind in fields]
-    return Kernel(trailer.split()[0], target[1], instructions, labels, descriptor, arguments)
+    every = (each for step in instructions for each in (step, step.partner) if each)
+    used = max((op.first + op.span for step in every for op in step.operands if op.kind == "v"), default=1)
+    return Kernel(trailer.split()[0], target[1], instructions, labels, descriptor, arguments, used)

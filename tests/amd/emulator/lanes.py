@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.assembly import Instruction
 from tests.amd.emulator.errors import UnsupportedError
-from tests.amd.emulator.memory import Array
 from tests.amd.emulator.waves import Reader, Step, Waves, Writer, reader, writer
 
 NAMES = (

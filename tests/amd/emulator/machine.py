@@ -4,17 +4,20 @@ A batch of workgroups runs as one set of arrays. The waves with the lowest progr
 part at a branch meet again. A barrier opens when no wave of the batch can run.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tests.amd.emulator import lanes, matrix, scalar, transfers, vector
-from tests.amd.emulator.assembly import EXEC, VCC, Instruction, parse
-from tests.amd.emulator.errors import FaultError, UnsupportedError
-from tests.amd.emulator.memory import Array, Findings, GlobalMemory, Region, SharedMemory
+from tests.amd.emulator.arrays import Array
+from tests.amd.emulator.assembly import EXEC, VCC, Instruction, Kernel, parse
+from tests.amd.emulator.errors import FaultError, Findings, UnsupportedError
+from tests.amd.emulator.memory import GlobalMemory, Region, SharedMemory
+from tests.amd.emulator.waitcnt import check_waits
 from tests.amd.emulator.waves import Step, Waves
 
 BATCH_LANES = 8192
@@ -22,7 +25,7 @@ MOST_STEPS = 20_000_000  # of one batch, before it counts as hung
 _ENDED = 1 << 30
 _WITHOUT_EFFECT = (
     "s_nop", "v_nop", "s_waitcnt", "s_delay_alu", "s_clause", "s_sendmsg", "s_setprio", "s_set_inst_prefetch",
-    "buffer_gl0_inv", "buffer_gl1_inv", "buffer_wbinvl1",
+    "buffer_gl0_inv", "buffer_wbl2", "buffer_invl2",
 )  # fmt: skip
 _CONDITIONS: dict[str, Callable[[Waves], Array]] = {
     "s_branch": lambda waves: np.ones(waves.count, np.bool_),
@@ -34,8 +37,8 @@ _CONDITIONS: dict[str, Callable[[Waves], Array]] = {
     "s_cbranch_execnz": lambda waves: waves.lanes_of(EXEC).any(1),
 }
 _CLASSES = {
-    "wait": _WITHOUT_EFFECT, "barrier": ("s_barrier",), "branch": (*_CONDITIONS, "s_endpgm"),
-    "matrix": ("v_mfma", "v_wmma"), "lds": ("ds_",), "memory": ("global_", "buffer_", "scratch_", "s_load"),
+    "no effect": _WITHOUT_EFFECT, "control": (*_CONDITIONS, "s_barrier", "s_endpgm"), "matrix": ("v_mfma", "v_wmma"),
+    "atomic": ("global_atomic", "buffer_atomic"), "transfer": ("ds_", "global_", "buffer_", "scratch_", "s_load"),
     "scalar": ("s_",), "vector": ("v_",),
 }  # fmt: skip
 # The descriptor's fields that the emulator takes for granted, where they are present.
@@ -46,43 +49,44 @@ _ASSUMED = {
 
 
 class Outcome(NamedTuple):
-    """`executed` counts instructions by class, once for each wave that ran them; `visits` counts each one."""
+    """`visits` counts the waves that ran each instruction."""
 
-    executed: Counter[str]
     findings: Findings
-    visits: np.ndarray
+    visits: Array
 
 
-def class_of(instruction: Instruction) -> str:
-    return next((name for name, starts in _CLASSES.items() if instruction.name.startswith(starts)), "unknown")
+@cache
+def _class_of(opcode: str) -> str:
+    return next((name for name, starts in _CLASSES.items() if opcode.startswith(starts)), "unknown")
+
+
+def _basic_blocks(kernel: Kernel) -> dict[int, range]:
+    starts = {place for name, place in kernel.labels.items() if name.startswith(".LBB")}
+    starts |= {index + 1 for index, each in enumerate(kernel.instructions) if _class_of(each.name) == "control"}
+    return {start: range(start, stop) for start, stop in pairwise(sorted(starts | {0, len(kernel.instructions)}))}
 
 
 class Program:
-    """A decoded kernel. `visits` counts how many waves have run each instruction, over all launches."""
+    """A decoded kernel, whose waits have been checked."""
 
     def __init__(self, text: str) -> None:
         self.kernel = kernel = parse(text)
         if unusual := [key for key, value in _ASSUMED.items() if kernel.descriptor.get(key, value) != value]:
             raise UnsupportedError(f"{kernel.name} sets {', '.join(unusual)}")
-        self._classes = np.array([class_of(each) for each in kernel.instructions])
-        self._steps, refused = [], {}
-        for instruction in kernel.instructions:
+        self._blocks = _basic_blocks(kernel)
+        self._overtaking, steps, refused = check_waits(kernel, self._blocks), [], {}
+        for index, instruction in enumerate(kernel.instructions):
             try:
-                self._steps.append(self._decode(instruction))
+                steps.append(self._decode(instruction, index not in self._overtaking))
             except UnsupportedError as error:
                 refused[instruction.name] = f"{error} in {instruction}"
         if refused:
             raise UnsupportedError(f"{kernel.name}: {'; '.join(refused.values())}")
-        self._ends_block = np.isin(self._classes, ("branch", "barrier"))
-        self._ends_block[[place - 1 for name, place in kernel.labels.items() if name.startswith(".LBB") and place]] = (
-            True
-        )
-        self._block_ends = np.flatnonzero(self._ends_block)
-        self.visits = np.zeros(len(self._steps), np.int64)
+        self._steps = {start: [*filter(None, steps[start : block.stop])] for start, block in self._blocks.items()}
 
-    def _decode(self, instruction: Instruction) -> Step | None:
-        kind = class_of(instruction)
-        if kind in ("wait", "barrier", "branch"):
+    def _decode(self, instruction: Instruction, releases: bool) -> Step | None:
+        kind = _class_of(instruction.name)
+        if kind in ("no effect", "control"):
             return None
         if instruction.name in lanes.NAMES:
             step = lanes.decode(instruction, self.kernel.lanes)
@@ -92,6 +96,8 @@ class Program:
             step = scalar.decode(instruction)
         elif kind == "matrix":
             step = matrix.decode(instruction)
+        elif kind == "atomic":
+            step = transfers.atomic(instruction, self.kernel, releases)
         else:
             step = transfers.decode(instruction, self.kernel)
         if instruction.ignored():
@@ -103,23 +109,24 @@ class Program:
         while (start := counters.min(where=~waiting, initial=_ENDED)) < _ENDED or waiting.any():
             if start == _ENDED:
                 waves.lds.barrier()
-                waiting[:], waves.epoch = False, waves.epoch + 1
+                waves.memory.barrier(self._overtaking.isdisjoint((counters[waiting] - 1).tolist()))
+                waiting[:] = False
                 continue
-            on, end = (counters == start) & ~waiting, self._block_ends[self._block_ends.searchsorted(start)]
-            waves.on = True if on.all() else on[:, None]
+            on, stop = (counters == start) & ~waiting, self._blocks[start].stop
+            count = np.count_nonzero(on)
+            waves.on = True if count == waves.count else on[:, None]
             waves.refresh()
-            for step in self._steps[start : end + 1]:
-                if step:
-                    step(waves)
-            visits[start : end + 1] += on.sum()
-            last, counters[on] = self.kernel.instructions[end], end + 1
+            for step in self._steps[start]:
+                step(waves)
+            visits[start:stop] += count
+            last, counters[on] = self.kernel.instructions[stop - 1], stop
             if last.name in _CONDITIONS:
                 counters[on & _CONDITIONS[last.name](waves)] = self.kernel.labels[str(last.operands[0].value)]
             elif last.name == "s_barrier":
                 waiting |= on
             elif last.name == "s_endpgm":
                 counters[on] = _ENDED
-            if (left := left - (end + 1 - start)) < 0:
+            if (left := left - (stop - start)) < 0:
                 raise FaultError(f"{self.kernel.name} seems to hang near {last}")
         waves.lds.barrier()
 
@@ -158,7 +165,7 @@ class Program:
     ) -> Outcome:
         """`lds` is the dynamic LDS of a workgroup, in bytes."""
         sizes, threads, findings = (*grid, 1, 1)[:3], group_waves * self.kernel.lanes, Findings()
-        memory, visits = GlobalMemory(findings, races), np.zeros_like(self.visits)
+        memory, visits = GlobalMemory(group_waves, findings, races), np.zeros(len(self.kernel.instructions), np.int64)
         values = [memory.add(each).to_bytes(8, "little") if isinstance(each, Region) else each for each in arguments]
         segment = self._kernargs(values, sizes, threads, lds)
         kernargs = memory.add(Region("the arguments", segment, 0, len(segment)))
@@ -172,7 +179,5 @@ class Program:
                 waves = Waves(self.kernel, groups * group_waves, first * group_waves, memory, shared)
                 self._prepare(waves, kernargs, sizes, group_waves)
                 self._run(waves, visits)
-        memory.finish(group_waves)
-        self.visits += visits
-        executed = Counter({name: int(visits[self._classes == name].sum()) for name in _CLASSES})
-        return Outcome(executed, findings, visits)
+        memory.finish()
+        return Outcome(findings, visits)

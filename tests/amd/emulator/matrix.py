@@ -9,9 +9,9 @@ import numpy as np
 
 from tests.amd.emulator import wmma
 from tests.amd.emulator.arithmetic import flushed
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.assembly import Instruction, Operand
 from tests.amd.emulator.errors import UnsupportedError
-from tests.amd.emulator.memory import Array
 from tests.amd.emulator.waves import HALVES, Step, Waves, constant_bits
 
 # The MI200's 16-bit matrix instructions take subnormal inputs as zero, whatever the denormal mode.

@@ -1,82 +1,27 @@
-"""Global memory with exact bounds, LDS that knows what was never written, and a detector of races in both."""
+"""Global memory with exact bounds, and LDS that knows what was never written. Both log accesses for `races.py`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tests.amd.emulator.errors import FaultError
+from tests.amd.emulator.arrays import Array, gather, scatter
+from tests.amd.emulator.errors import FaultError, Findings
+from tests.amd.emulator.races import Access, Moment, Ordering, find_races
 
-Array = NDArray[Any]
 POISON = 0x7FDE7FDE  # NaN as float32, and as two float16 or bfloat16
 _REGION_BITS = 40
-MOST_LOGGED = 1 << 23
+_MOST_LOGGED = 1 << 23
 
 
-class Findings(Counter[tuple[str, str]]):
-    """Suspicious events that do not stop a launch, counted by (what, where)."""
+class Atomic(NamedTuple):
+    """`apply` gives the new value from the old one and a lane's operands."""
 
-    def note(self, what: str, where: object, flags: Array) -> None:
-        if count := np.count_nonzero(flags):
-            self[what, str(where)] += int(count)
-
-
-def _items(cells: Array, size: int) -> Array:
-    """A view whose element i is the `size` cells from cell i on."""
-    width = size * cells.itemsize
-    kind = {1: "u1", 2: "u2", 4: "u4", 8: "u8"}.get(width, f"V{width}")
-    return np.ndarray((max(len(cells) - size + 1, 0),), kind, cells, strides=(cells.itemsize,))
-
-
-def gather(cells: Array, places: Array, size: int) -> Array:
-    return _items(cells, size)[places].view(cells.dtype).reshape(-1, size)
-
-
-def scatter(cells: Array, places: Array, rows: Array) -> None:
-    items = _items(cells, rows.shape[1])
-    items[places] = np.ascontiguousarray(rows).view(items.dtype).ravel()
-
-
-class Access(NamedTuple):
-    """`size` bytes at each of `places`, by the waves `who`. `data` is None for a read."""
-
-    places: Array
-    size: int
-    who: Array
-    data: Array | None
-    where: object
-    epoch: int = 0
-
-
-def find_races(log: list[Access], memory: Array, group_waves: int, space: str, findings: Findings) -> None:
-    """Holds each access against the last writer of its bytes. Only a barrier orders two waves, in one workgroup.
-
-    Waves that write the same value do not race.
-    """
-    writes = [each for each in log if each.data is not None]
-    if not writes:
-        return
-    has_epochs = log[-1].epoch > 0
-    writers, epochs = np.zeros(len(memory), np.int32), np.zeros(len(memory) * has_epochs, np.int32)
-    for each in writes:
-        scatter(writers, each.places, np.repeat(each.who[:, None] + 1, each.size, 1))
-        if has_epochs:
-            scatter(epochs, each.places, np.full((len(each.who), each.size), each.epoch, np.int32))
-    for each in log:
-        writer = gather(writers, each.places, each.size)
-        if not writer.any():
-            continue
-        races = (writer != 0) & (writer != each.who[:, None] + 1)
-        if not races.any():
-            continue
-        if has_epochs:
-            same_group = (writer - 1) // group_waves == each.who[:, None] // group_waves
-            races &= ~(same_group & (gather(epochs, each.places, each.size) != each.epoch))
-        if each.data is not None:
-            races &= gather(memory, each.places, each.size) != each.data
-        findings.note(f"{space} race: {'read' if each.data is None else 'write'} against a write", each.where, races)
+    name: str
+    dtype: Any
+    apply: Callable[..., Array]
+    releases: bool
 
 
 class Region(NamedTuple):
@@ -92,8 +37,8 @@ class Region(NamedTuple):
 class GlobalMemory:
     """Each region has addresses of its own, far from all others, so an overrun cannot land in a neighbour."""
 
-    def __init__(self, findings: Findings, races: bool) -> None:
-        self.findings, self.races = findings, races
+    def __init__(self, group_waves: int, findings: Findings, races: bool) -> None:
+        self.findings, self.races, self.ordering, self._now = findings, races, Ordering(group_waves), Moment()
         self.regions: list[Region] = []
         self._bases: list[int] = []
         self._logs: dict[int, list[Access]] = {}
@@ -131,27 +76,56 @@ class GlobalMemory:
         if access.data is not None:
             self._written[key] = region
         self._logged[key] += len(access.places)
-        if self.races and self._logged[key] <= MOST_LOGGED:
+        if self.races and self._logged[key] <= _MOST_LOGGED:
             self._logs.setdefault(key, []).append(access)
 
-    def load(self, addresses: Array, size: int, who: Array, epoch: int, where: object) -> Array:
-        data = np.empty((len(addresses), size), np.uint8)
+    def _tick(self) -> Moment:
+        self._now = Moment(self._now.clock + 1, *self._now[1:])
+        return self._now
+
+    def barrier(self, is_fence: bool) -> None:
+        self._now = Moment(self._now.clock, self._now.barriers + 1, self._now.fences + is_fence)
+
+    def load(self, addresses: Array, size: int, who: Array, where: object) -> Array:
+        data, moment = np.empty((len(addresses), size), np.uint8), self._tick()
         for region, chosen, places in self._split(addresses, size, where):
             data[chosen] = gather(region.storage, places, size)
-            self._log(region, Access(places, size, who[chosen], None, where, epoch))
+            self._log(region, Access(places, size, who[chosen], None, where, moment))
         return data
 
-    def store(self, addresses: Array, data: Array, who: Array, epoch: int, where: object) -> None:
+    def store(self, addresses: Array, data: Array, who: Array, where: object) -> None:
+        moment = self._tick()
         for region, chosen, places in self._split(addresses, data.shape[1], where):
             scatter(region.storage, places, data[chosen])
-            self._log(region, Access(places, data.shape[1], who[chosen], data[chosen], where, epoch))
+            self._log(region, Access(places, data.shape[1], who[chosen], data[chosen], where, moment))
 
-    def finish(self, group_waves: int) -> None:
+    def update(self, atomic: Atomic, addresses: Array, operands: Array, who: Array, where: object) -> Array:
+        """Returns the old bytes. Lanes that share an address take turns, in the order of waves and lanes."""
+        size, moment = np.dtype(atomic.dtype).itemsize, self._tick()
+        if (addresses % size).any():
+            raise FaultError(f"{where} is misaligned")
+        old, operands = np.empty((len(addresses), size), np.uint8), np.ascontiguousarray(operands).view(atomic.dtype)
+        for region, chosen, places in self._split(addresses, size, where):
+            lanes, left = np.arange(len(addresses))[chosen], np.arange(len(places))
+            while len(left):
+                firsts = np.unique(places[left], return_index=True)[1]
+                turn, left = left[firsts], np.delete(left, firsts)
+                old[lanes[turn]] = before = gather(region.storage, places[turn], size)
+                after = atomic.apply(before.view(atomic.dtype)[:, 0], *operands[lanes[turn]].T)
+                scatter(region.storage, places[turn], np.ascontiguousarray(after[:, None]).view(np.uint8))
+            self._log(region, Access(places, size, who[chosen], old[chosen], where, moment, atomic.name))
+        self.ordering.atomics(addresses, who, moment, atomic.releases)
+        return old
+
+    def invalidate(self, who: Array) -> None:
+        self.ordering.invalidate(who, self._tick())
+
+    def finish(self) -> None:
         for key, region in self._written.items() if self.races else ():
-            if self._logged[key] > MOST_LOGGED:
+            if self._logged[key] > _MOST_LOGGED:
                 self.findings["too many accesses to check for races", region.name] += 1
             else:
-                find_races(self._logs[key], region.storage, group_waves, f"global ({region.name})", self.findings)
+                find_races(self._logs[key], region.storage, self.ordering, f"global ({region.name})", self.findings)
 
 
 class SharedMemory:
@@ -191,5 +165,5 @@ class SharedMemory:
         np.add.at(self.data.view(np.uint32), places // 4, values)
 
     def barrier(self) -> None:
-        find_races(self._log, self.data, self.group_waves, "LDS", self.findings)
+        find_races(self._log, self.data, Ordering(self.group_waves), "LDS", self.findings)
         self._log.clear()

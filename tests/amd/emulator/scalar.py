@@ -9,9 +9,9 @@ import numpy as np
 
 from tests.amd.emulator import arithmetic as math
 from tests.amd.emulator.arithmetic import same, wide
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.assembly import EXEC, Instruction, Operand
 from tests.amd.emulator.errors import UnsupportedError
-from tests.amd.emulator.memory import Array
 from tests.amd.emulator.waves import DTYPES, LETTERS, Step, Waves, reader, writer
 
 Function = Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, global, buffer, scratch and LDS. Each completes at once."""
+"""Loads, stores and atomics: scalar, global, buffer, scratch and LDS. Each completes at once."""
 
 import re
 from collections.abc import Callable
@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tests.amd.emulator.arithmetic import wide
+from tests.amd.emulator.arithmetic import flushed, wide
+from tests.amd.emulator.arrays import Array, gather, scatter
 from tests.amd.emulator.assembly import Instruction, Kernel, Operand
 from tests.amd.emulator.errors import FaultError, UnsupportedError
-from tests.amd.emulator.memory import Array, gather, scatter
-from tests.amd.emulator.waves import Step, Waves, reader
+from tests.amd.emulator.memory import Atomic
+from tests.amd.emulator.waves import DTYPES, LETTERS, Step, Waves, reader
 
 _MASKED = 1 << 31  # the offset that Triton gives a buffer access to switch it off
 SWIZZLED = 1 << 31  # in the second word of a buffer resource: on gfx9, the mark of the scratch buffer
+# The new value, from the old one and the lane's operands.
+_ATOMICS: dict[str, Callable[..., Array]] = {
+    "add": np.add, "sub": np.subtract, "min": np.fmin, "max": np.fmax, "and": np.bitwise_and, "or": np.bitwise_or,
+    "xor": np.bitwise_xor, "swap": lambda _, new: new,
+    "cmpswap": lambda old, new, expected: np.where(old == expected, new, old),
+}  # fmt: skip
 Locator = Callable[[Waves], tuple[Array, Any]]
 
 
@@ -101,12 +108,46 @@ def _vector_memory(instruction: Instruction) -> Step:
         addresses, mask = locate(waves)
         addresses, who = _chosen(addresses, mask), _chosen(waves.who, mask) + waves.first
         if loads:
-            loaded = waves.memory.load(addresses, shape.size, who, waves.epoch, instruction)
+            loaded = waves.memory.load(addresses, shape.size, who, instruction)
             _incoming(waves, data.first, shape, mask, loaded)
         else:
-            waves.memory.store(addresses, _outgoing(waves, data.first, shape, mask), who, waves.epoch, instruction)
+            waves.memory.store(addresses, _outgoing(waves, data.first, shape, mask), who, instruction)
 
     return step
+
+
+def _float_add_of_gfx90a(old: Array, value: Array) -> Array:
+    return flushed(flushed(old) + flushed(value))
+
+
+def atomic(instruction: Instruction, kernel: Kernel, releases: bool) -> Step:
+    """With glc it returns the old value."""
+    match = re.fullmatch(r"(global|buffer)_atomic_([a-z]+)_([buif](?:32|64))", instruction.name)
+    if not match or match[2] not in _ATOMICS:
+        raise UnsupportedError("an unknown opcode")
+    operands, returns, dtype = instruction.operands, instruction.get("glc"), DTYPES[LETTERS[match[3]]]
+    flushes = (kernel.arch, match[2], match[3]) == ("gfx90a", "add", "f32")
+    operation = Atomic(match[2], dtype, _float_add_of_gfx90a if flushes else _ATOMICS[match[2]], releases)
+    shape = Shape(np.dtype(dtype).itemsize, False, None)
+    if match[1] == "buffer":
+        data, locate = operands[0], _buffer_locator(instruction, shape.size)
+    else:
+        data, locate = operands[-2], _global_locator(instruction, operands[-3], operands[-1])
+    instruction.get("slc")
+
+    def step(waves: Waves) -> None:
+        addresses, mask = locate(waves)
+        addresses, who = _chosen(addresses, mask), _chosen(waves.who, mask) + waves.first
+        values = _outgoing(waves, data.first, shape._replace(size=4 * data.span), mask)
+        old = waves.memory.update(operation, addresses, values, who, instruction)
+        if returns:
+            _incoming(waves, operands[0].first, shape, mask, old)
+
+    return step
+
+
+def _invalidate(waves: Waves) -> None:
+    waves.memory.invalidate(_chosen(waves.who[:, :1], waves.on) + waves.first)
 
 
 def _scratch(instruction: Instruction, data: Operand, address: Operand, base: Operand, share: int) -> Step:
@@ -144,7 +185,7 @@ def _scalar_load(instruction: Instruction) -> Step:
     def step(waves: Waves) -> None:
         on = slice(None) if waves.on is True else waves.on[:, 0]
         addresses, who = (start(waves) + more(waves) + offset)[on, 0] & ~3, waves.who[on, 0] + waves.first
-        data = waves.memory.load(addresses, 4 * target.span, who, waves.epoch, instruction)
+        data = waves.memory.load(addresses, 4 * target.span, who, instruction)
         waves.s[on, target.first : target.first + target.span] = data.view(np.uint32)
 
     return step
@@ -177,6 +218,8 @@ def decode(instruction: Instruction, kernel: Kernel) -> Step:
     name = instruction.name
     if "load" in name and "_d16" in name and kernel.arch == "gfx90a":
         raise UnsupportedError("a d16 load, which with ECC does not keep the other half")
+    if name in ("buffer_gl1_inv", "buffer_wbinvl1", "buffer_wbinvl1_vol"):
+        return _invalidate
     if name.startswith("s_load_"):
         return _scalar_load(instruction)
     if re.fullmatch(r"ds_add_u32|ds_(load|store)(_2addr(_stride64)?)?_[bui]\d+(_d16(_hi)?)?", name):

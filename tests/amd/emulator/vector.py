@@ -10,9 +10,9 @@ import numpy as np
 from tests.amd.emulator import arithmetic as math
 from tests.amd.emulator import lanes
 from tests.amd.emulator.arithmetic import flushed, fma, same, shift_left, shift_right, wide
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.assembly import EXEC, VCC, Instruction, Kernel, Operand
 from tests.amd.emulator.errors import UnsupportedError
-from tests.amd.emulator.memory import Array
 from tests.amd.emulator.waves import (
     DTYPES,
     LETTERS,

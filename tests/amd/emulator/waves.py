@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.assembly import EXEC, SCALARS, Kernel, Operand
 from tests.amd.emulator.errors import UnsupportedError
-from tests.amd.emulator.memory import POISON, Array, GlobalMemory, SharedMemory
+from tests.amd.emulator.memory import POISON, GlobalMemory, SharedMemory
 
 DTYPES: dict[str, Any] = {
     "u": np.uint32, "i": np.int32, "f": np.float32, "w": np.uint16, "s": np.int16, "h": np.float16,
@@ -29,11 +30,9 @@ class Waves:
     """Waves at the same instruction run together: those that are `on`. `mask` is their EXEC, or True if it is full."""
 
     def __init__(self, kernel: Kernel, count: int, first: int, memory: GlobalMemory, lds: SharedMemory) -> None:
-        every = (each for step in kernel.instructions for each in (step, step.partner) if each)
-        used = max((op.first + op.span for step in every for op in step.operands if op.kind == "v"), default=1)
         self.count, self.lanes, self.first, self.memory, self.lds = count, kernel.lanes, first, memory, lds
-        self.shape, self.findings, self.epoch = (count, self.lanes), memory.findings, 0
-        self.v = np.full((used, *self.shape), POISON, np.uint32)
+        self.shape, self.findings = (count, self.lanes), memory.findings
+        self.v = np.full((kernel.vector_registers, *self.shape), POISON, np.uint32)
         self.s = np.full((count, SCALARS), POISON, np.uint32)
         self.scratch_bytes = kernel.descriptor["private_segment_fixed_size"]
         self.scratch = np.full(count * self.lanes * -(-self.scratch_bytes // 4), POISON, np.uint32).view(np.uint8)

@@ -12,7 +12,7 @@ An instruction is a chain of steps, each of which adds two exact products to the
 import numpy as np
 
 from tests.amd.emulator.arithmetic import flushed
-from tests.amd.emulator.memory import Array
+from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.waves import HALVES
 
 _WAVES_AT_ONCE = 32  # so that the products stay in the CPU's cache

@@ -1,0 +1,43 @@
+"""The op cases of `tritonkern check`. They reach every kernel, and tiles that are too large for the interpreter."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tritonkern.proving.cases import QUICK
+from tritonkern.proving.op_checks import all_cases, check_case
+from tritonkern.proving.report import PASS
+
+pytestmark = pytest.mark.emulated
+
+# The tokens of QUICK, and so its tiles, with fewer rows and heads.
+SIZES = QUICK._replace(
+    mamba=replace(QUICK.mamba, ssm_heads=16, ssm_groups=1, heads=8, kv_heads=1),
+    delta=replace(QUICK.delta, ssm_heads=6, ssm_groups=2, heads=6, kv_heads=1, vocabulary=10_000),
+    dense=(272, 512),
+    routed=(3, 160, 512),
+    top=2,
+)
+LABELS = [case.label for case in all_cases(torch.device("meta"), SIZES)]
+# Q4_K stands for the formats in the sample, at a prefill and a decode tile.
+SAMPLED_MATMULS = r"(moe_)?matmul Q4_K, T=(1|600)(, q8_1)?|matmul Q4_K, T=600, stream-k on"
+
+
+def is_sampled(label):
+    return "matmul" not in label or re.fullmatch(SAMPLED_MATMULS, label)
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return {case.label: case for case in all_cases(torch.device("cpu"), SIZES)}
+
+
+@pytest.mark.parametrize(
+    "label", [pytest.param(label, marks=[pytest.mark.sample] if is_sampled(label) else []) for label in LABELS]
+)
+def test_case(cases, emulator, label):
+    (result,) = check_case(cases[label])
+    assert result.status == PASS, result
+    assert emulator.runs
