@@ -69,6 +69,19 @@ def test_decoding_is_batch_invariant(device, heads, kv_heads):
         assert torch.equal(alone[0, 0], together[row, token])
 
 
+@pytest.mark.parametrize("later", [-1.0, torch.nan])
+def test_a_later_token_s_value_is_never_multiplied(device, later):
+    """Equal weights and values that cancel leave only the rounding error, which on gfx11 a product of -0 changes."""
+    q, keys, values, slots, starts, scale = case(device, [6, 62], 4, 2, 1, 64)
+    q.zero_()
+    for slot, start in zip(slots.tolist(), starts.tolist(), strict=True):
+        values[slot, :, : start - 1] = 0
+        values[slot, :, start] = -values[slot, :, start - 1]
+        values[slot, :, start + 1 :] = later
+    together = attention(q, keys, values, slots, starts, scale, True)
+    assert torch.equal(together[:, :1], attention(q[:, :1], keys, values, slots, starts, scale, True))
+
+
 def test_the_frugal_loop_gives_the_same_bits(device):
     arguments, tile = case(device, [150, 0], 23, 2, 1, 64), AttentionTile(32, 16, 1, 4, 1)
     assert torch.equal(attend(*arguments, None, tile), attend(*arguments, None, tile._replace(frugal=True)))

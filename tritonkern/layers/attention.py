@@ -158,15 +158,16 @@ def attention_kernel(
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     first_end = tl.minimum(start + first_row // GROUP + 1, end)  # of the keys that the tile's first token sees
+    first_masked = split * KEYS
+    if not FRUGAL:
+        whole_blocks = tl.cdiv(tl.maximum(first_end // KEYS - split, 0), SPLITS)
+        first_masked += whole_blocks * (SPLITS * KEYS)
+        for key in range(split * KEYS, first_masked, SPLITS * KEYS):
+            peak, total, mixed = _attend_block(
+                queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
+                HEAD_DIM, KEYS, False, ROUND_BY_HAND,
+            )  # fmt: skip
     if SPLITS == 1:
-        first_masked = 0
-        if not FRUGAL:
-            first_masked = first_end // KEYS * KEYS
-            for key in range(0, first_masked, KEYS):
-                peak, total, mixed = _attend_block(
-                    queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
-                    HEAD_DIM, KEYS, False, ROUND_BY_HAND,
-                )  # fmt: skip
         for key in tl.range(first_masked, end, KEYS, disable_licm=FRUGAL):
             peak, total, mixed = _attend_block(
                 queries, keys, values, scales, key, end, positions, scale, peak, total, mixed,
@@ -174,13 +175,13 @@ def attention_kernel(
             )  # fmt: skip
     else:
         # A weight of 0 does not hide a later token's value: on gfx11 even the sign of a zero product changes a WMMA's
-        # sum. So a block that holds the tile's own tokens is repeated for each, with only that token's keys loaded.
+        # sum. So the block that holds the tile's own tokens is repeated for each, with only the keys that it sees.
         tl.static_assert(ROWS <= KEYS)  # such a block is then the last of its split
-        last = (end - 1 - split * KEYS) // (SPLITS * KEYS)
-        last_key = (split + last * SPLITS) * KEYS
+        last = tl.cdiv(end - first_masked + SPLITS * KEYS, SPLITS * KEYS) - 2  # -1 if no block is left
+        last_key = first_masked + last * (SPLITS * KEYS)
         repeats = tl.maximum(tl.minimum(end, last_key + KEYS) - tl.maximum(first_end, last_key + 1), 0)
-        for step in range(last + 1 + repeats):
-            key = (split + tl.minimum(step, last) * SPLITS) * KEYS
+        for step in tl.range(last + 1 + repeats, num_stages=1):
+            key = first_masked + tl.minimum(step, last) * (SPLITS * KEYS)
             block_end = tl.minimum(end, key + KEYS)
             seen_end = block_end - tl.maximum(step - last, 0)
             new_peak, new_total, new_mixed = _attend_block(
@@ -280,7 +281,7 @@ def _launch(
     lengths: Tensor | None,
     scales: Tensor | None,
 ) -> Tensor:
-    tile = attention_tile(card_of(q), keys.shape[1], _padded(q.shape[3], scales), decoding)
+    tile = attention_tile(card_of(q), keys.shape[1], _padded(q.shape[3], scales), decoding, scales is not None)
     return attend(q, keys, values, slots, starts, scale, lengths, tile, scales)
 
 

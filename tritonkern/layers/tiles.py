@@ -31,7 +31,7 @@ class AttentionTile(NamedTuple):
     frugal: bool = False
 
 
-def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -> AttentionTile:
+def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool, quantized: bool) -> AttentionTile:
     wide = padded_dim > 128
     # RDNA holds each matrix operand twice, so it has registers for half as many keys.
     keys = (32 if wide else 64) // (2 if card.family == "rdna" else 1)
@@ -40,6 +40,8 @@ def attention_tile(card: Card, kv_heads: int, padded_dim: int, decoding: bool) -
         splits = min(ceil_pow2(max(2 * card.units // kv_heads, 2)), MOST_SPLITS)
         if card.family == "hopper":
             return AttentionTile(16, 64, min(splits, 32) if wide else splits, 4, 3)
+        if card.family == "rdna":  # four waves lack the registers to expand wide q8_0 heads
+            return AttentionTile(16, keys, splits, 8 if wide and quantized else 4, 1, frugal=True)
         return AttentionTile(16, keys, splits, 4, 2 if card.backend == "cuda" else 1)
     if card.family == "hopper":
         return AttentionTile(128, 64, 1, 8, 2) if wide else AttentionTile(128, 128, 1, 8, 3)
