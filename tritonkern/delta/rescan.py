@@ -6,7 +6,7 @@ import triton.language as tl
 from tritonkern.delta.gates import key_head_of, load_decay_constants
 from tritonkern.delta.step import INPUTS, advance, load_token
 from tritonkern.recurrent.pool import own_part
-from tritonkern.recurrent.rescan import find_not_finite, next_sequence
+from tritonkern.recurrent.rescan import SEQUENCES, find_not_finite
 from tritonkern.recurrent.sequences import sequence_bounds
 from tritonkern.recurrent.state import load_state, store_state
 from tritonkern.runtime.primitives import await_inputs, narrow
@@ -29,16 +29,18 @@ def delta_rescan_kernel(
     sources = (q, q_stride, k, k_stride, v, v_stride, g + head, g_stride, beta + head, beta_stride)
 
     found = find_not_finite(o, cu_seqlens, group, sequences, length, channels, has_p, HEADS * VALUE_DIM)
-    sequence = tl.min(found)
-    while sequence < sequences:
-        start, end = sequence_bounds(cu_seqlens, sequence, length)
-        constants = load_decay_constants(A, dt_bias, head)
-        state = load_state(initial, sequence * HEADS + head, p, VALUE_DIM, KEY_DIM, BLOCK_KEY, False)[0]
-        for index in range(end - start):
-            token = start.to(tl.int64) + index
-            inputs = load_token(sources, token, True, channels, has_p, keys, has_n)
-            state, query = advance(state, inputs, constants, NORMALIZE, A is not None, SIGMOID)[:2]
-            out = tl.sum(state * query[None, :], 1) * scale
-            tl.store(o + token * (HEADS * VALUE_DIM) + channels, narrow(out, o.dtype.element_ty), has_p)
-        store_state(final, sequence * HEADS + head, p, (state,), VALUE_DIM, KEY_DIM, BLOCK_KEY, False)
-        sequence = next_sequence(found, sequence, sequences)
+    if found == 0:
+        return
+    for bit in range(SEQUENCES):
+        if (found >> bit) & 1:
+            sequence = group * SEQUENCES + bit
+            start, end = sequence_bounds(cu_seqlens, sequence, length)
+            constants = load_decay_constants(A, dt_bias, head)
+            state = load_state(initial, sequence * HEADS + head, p, VALUE_DIM, KEY_DIM, BLOCK_KEY, False)[0]
+            for index in range(end - start):
+                token = start.to(tl.int64) + index
+                inputs = load_token(sources, token, True, channels, has_p, keys, has_n)
+                state, query = advance(state, inputs, constants, NORMALIZE, A is not None, SIGMOID)[:2]
+                out = tl.sum(state * query[None, :], 1) * scale
+                tl.store(o + token * (HEADS * VALUE_DIM) + channels, narrow(out, o.dtype.element_ty), has_p)
+            store_state(final, sequence * HEADS + head, p, (state,), VALUE_DIM, KEY_DIM, BLOCK_KEY, False)

@@ -26,17 +26,13 @@ def find_not_finite(
     out: tl.tensor, cu_seqlens: tl.tensor, group: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     channels: tl.tensor, has_channel: tl.tensor, CHANNELS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The group's sequences whose last output is not finite in `channels`, with `sequences` in the place of others."""
-    sequence = group * SEQUENCES + tl.arange(0, SEQUENCES)
+    """A bit for each of the group's sequences, set if its last output is not finite in `channels`."""
+    index = tl.arange(0, SEQUENCES)
+    sequence = group * SEQUENCES + index
     start, end = sequence_bounds(cu_seqlens, tl.minimum(sequence, sequences - 1), length)
     mask = ((sequence < sequences) & (end > start))[:, None] & has_channel[None, :]
     last = tl.load(out + (end - 1).to(tl.int64)[:, None] * CHANNELS + channels[None, :], mask, 0.0).to(tl.float32)
-    found = tl.min(tl.where(tl.abs(last) < float("inf"), sequences, sequence[:, None]), 1)
+    found = tl.sum(tl.max(tl.where(tl.abs(last) < float("inf"), 0, 1), 1) << index)
     # Every thread has read the outputs before any overwrites them.
     tl.debug_barrier()
     return found
-
-
-@triton.jit
-def next_sequence(found: tl.tensor, after: tl.tensor, sequences: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(found > after, found, sequences))

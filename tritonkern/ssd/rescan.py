@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tritonkern.recurrent.pool import own_part
-from tritonkern.recurrent.rescan import find_not_finite, next_sequence
+from tritonkern.recurrent.rescan import SEQUENCES, find_not_finite
 from tritonkern.recurrent.sequences import sequence_bounds
 from tritonkern.recurrent.state import load_state, store_state
 from tritonkern.runtime.primitives import await_inputs, narrow
@@ -29,17 +29,19 @@ def ssd_rescan_kernel(
     sources = (x, x_stride, dt + head, dt_stride, B, B_stride, C, C_stride)
 
     found = find_not_finite(y, cu_seqlens, group, sequences, length, channels, has_p, HEADS * HEAD_DIM)
-    sequence = tl.min(found)
-    while sequence < sequences:
-        start, end = sequence_bounds(cu_seqlens, sequence, length)
-        rate, bias, skip = load_constants(A, dt_bias, D, D_head_stride, D_stride, head, p, has_p)
-        state = load_state(initial, sequence * HEADS + head, p, HEAD_DIM, STATE_DIM, BLOCK_STATE, True)[0]
-        for index in range(end - start):
-            token = start.to(tl.int64) + index
-            value, raw_step, key, query = load_token(sources, token, True, channels, has_p, keys, has_n)
-            gate = None if z is None else tl.load(z + token * z_stride + channels, has_p)
-            state = advance(state, value, raw_step, key, rate, bias, dt_low, dt_high, SOFTPLUS)[0]
-            out = read_out(state, query, value, None if D is None else skip, gate)
-            tl.store(y + token * (HEADS * HEAD_DIM) + channels, narrow(out, y.dtype.element_ty), has_p)
-        store_state(final, sequence * HEADS + head, p, (state,), HEAD_DIM, STATE_DIM, BLOCK_STATE, True)
-        sequence = next_sequence(found, sequence, sequences)
+    if found == 0:
+        return
+    for bit in range(SEQUENCES):
+        if (found >> bit) & 1:
+            sequence = group * SEQUENCES + bit
+            start, end = sequence_bounds(cu_seqlens, sequence, length)
+            rate, bias, skip = load_constants(A, dt_bias, D, D_head_stride, D_stride, head, p, has_p)
+            state = load_state(initial, sequence * HEADS + head, p, HEAD_DIM, STATE_DIM, BLOCK_STATE, True)[0]
+            for index in range(end - start):
+                token = start.to(tl.int64) + index
+                value, raw_step, key, query = load_token(sources, token, True, channels, has_p, keys, has_n)
+                gate = None if z is None else tl.load(z + token * z_stride + channels, has_p)
+                state = advance(state, value, raw_step, key, rate, bias, dt_low, dt_high, SOFTPLUS)[0]
+                out = read_out(state, query, value, None if D is None else skip, gate)
+                tl.store(y + token * (HEADS * HEAD_DIM) + channels, narrow(out, y.dtype.element_ty), has_p)
+            store_state(final, sequence * HEADS + head, p, (state,), HEAD_DIM, STATE_DIM, BLOCK_STATE, True)
