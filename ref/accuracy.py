@@ -13,6 +13,8 @@ TOLERANCES = {
     # A norm and a whole block, by the type that its ops pass to each other.
     "block": {torch.float32: 1e-3, torch.bfloat16: 2e-2},
 }
+# The most that q8_0 can lose: half of a step of 1/127 of the largest value, in each of 32.
+Q8_0_ERROR = 32**0.5 / 254
 
 
 def relative_error(out: Tensor, expected: Tensor, per_row: bool = False) -> float:

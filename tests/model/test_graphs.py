@@ -1,11 +1,15 @@
 """What a captured graph would do, on the CPU: it repeats its ops on the same memory, with the same scalars."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.model.variants import TOKENS, load_quickly, smallest_qwen
 from tritonkern.model.plan import PADDED_LENGTHS
+from tritonkern.model.runner import Runner
 from tritonkern.model.warmup import prepare_graphs
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
@@ -49,6 +53,9 @@ class Tapes:
             self.tapes[key], self.captures = Tape(function, inputs), self.captures + 1
         return self.tapes[key].output
 
+    def clear(self):
+        self.tapes.clear()
+
 
 @pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("batch", [1, 3])
@@ -69,3 +76,13 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
         assert [each.tokens for each in results] == expected
         assert any(each.drafts_accepted for each in results)
     assert model.runner.graphs.captures == captures
+
+
+@pytest.mark.usefixtures("references")
+def test_no_graph_outlives_the_cache_that_it_reads():
+    plain, prompt = load_quickly(smallest_qwen(), "cpu", context=44), [token % 300 for token in TOKENS[:12]]
+    runner = Runner(plain.runner.network, replace(plain.runner.plan, first_capacity=8))
+    runner.graphs = Tapes()
+    for token in prompt:
+        assert torch.equal(*(each.decode(torch.tensor([[token]])) for each in (runner, plain.runner)))
+    assert runner.cache.capacity > 8

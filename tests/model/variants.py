@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from tritonkern.model.blocks.feed_forward import Mixture
 from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.model.loading import load
 from tritonkern.ref.accuracy import TOLERANCES
@@ -110,8 +111,9 @@ def load_quickly(file, device, **options):
 
 
 def assert_logits_agree(out, expected, model):
-    """In 16 bits, experts that nearly tie may swap and spoil a few rows, so there the median row is judged."""
+    """Every row is judged. But in 16 bits experts that nearly tie may swap, so with experts the median row is."""
     errors = (out.cpu() - expected.cpu()).norm(dim=-1) / expected.cpu().norm(dim=-1)
-    dtype = model.runner.network.dtype
+    network = model.runner.network
+    may_swap = network.dtype != torch.float32 and any(isinstance(layer.block, Mixture) for layer in network.layers)
     assert errors.isfinite().all()
-    assert (errors.max() if dtype == torch.float32 else errors.median()) < TOLERANCES["block"][dtype]
+    assert (errors.median() if may_swap else errors.max()) < TOLERANCES["block"][network.dtype]

@@ -4,14 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from torch import Tensor
 
 from tritonkern.model.rounds import Drafter, Outcome, Report, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.mtp.sampling import Sampling, row_seeds
-from tritonkern.runtime.checks import as_integer, as_token_ids
+from tritonkern.runtime.checks import as_count, as_integer, as_token_ids
 from tritonkern.runtime.errors import NotFiniteError
 
 
@@ -27,9 +26,8 @@ class Options(Sampling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._convert("max_tokens", partial(as_integer, least=0))
-        optional = {"seed": as_integer, "draft_length": partial(as_integer, least=0), "stop_tokens": as_token_ids}
-        for name, convert in optional.items():
+        self._convert("max_tokens", as_count)
+        for name, convert in ("seed", as_integer), ("draft_length", as_count), ("stop_tokens", as_token_ids):
             if getattr(self, name) is not None:
                 self._convert(name, convert)
         if not isinstance(self.drafter, Drafter):

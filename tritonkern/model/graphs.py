@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonkern.model.plan import switched_on
+from tritonkern.model.plan import Plan
 from tritonkern.runtime.capturing import capturing
 
 
@@ -23,16 +23,18 @@ class Graphs:
     no state changes twice. Graphs share their scratch memory, so a result lasts only until the next call of any.
 
     While `warming`, the kernels are loaded already. A key whose first item was seen before is then captured at once and
-    replayed, which takes the host one pass and no wait.
+    replayed, which takes the host one pass and no wait. Unless `enabled`, functions are just called.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.captures, self.warming = device, 0, False
+        self.device, self.captures, self.warming, self.enabled = device, 0, False, True
         # Memory is reused only on the stream that freed it, so every capture has the same one.
         self._stream = torch.cuda.Stream(device)
         self._captured: dict[tuple[Hashable, ...], _Captured] = {}
 
     def __call__(self, key: tuple[Hashable, ...], function: Callable[..., Any], *inputs: Tensor) -> Any:
+        if not self.enabled:
+            return function(*inputs)
         key = *key, *(tensor.shape for tensor in inputs)
         with torch.cuda.device(self.device):
             if captured := self._captured.get(key):
@@ -62,5 +64,5 @@ class Graphs:
         self._captured.clear()
 
 
-def graphs_on(device: torch.device) -> Graphs | None:
-    return Graphs(device) if device.type == "cuda" and not switched_on("TRITONKERN_NO_GRAPHS") else None
+def graphs_on(device: torch.device, plan: Plan) -> Graphs | None:
+    return Graphs(device) if device.type == "cuda" and plan.graphs else None

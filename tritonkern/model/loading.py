@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from tqdm import tqdm
@@ -16,8 +17,10 @@ from tritonkern.model.network import Network
 from tritonkern.model.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
 from tritonkern.model.reader import Home, Reader
 from tritonkern.model.runner import Runner
+from tritonkern.model.selftest.kernels import check_kernels
+from tritonkern.model.selftest.transfers import check_model_graphs, check_transfers
 from tritonkern.model.tokenizer import load_tokenizer
-from tritonkern.model.warmup import warm_up, why_no_warm_up
+from tritonkern.model.warmup import load_kernels, prepare_graphs, why_no_warm_up
 from tritonkern.runtime.discovery import choose_devices, wider_choices
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError
 
@@ -88,7 +91,7 @@ def load(
     kv_cache: str | None = None,
     progress: bool = True,
 ) -> Model:
-    """Load a GGUF file. Everything is checked before a weight is read.
+    """Load a GGUF file. The file is checked before a weight is read, and a GPU before the model is returned.
 
     A list of devices splits the layers over them, in that order. `device=None` is the best device, or all the GPUs if
     the model is too large for it. `context=None` is the file's context, or as much of it as fits. `mtp=None` uses the
@@ -102,12 +105,16 @@ def load(
     tokenizer = load_tokenizer(file.metadata)
     if plan.drafting.faulty:
         logging.getLogger("tritonkern").warning("Running without MTP: %s", plan.drafting.note)
-    hidden = None if progress else True
+    plan, hidden, warms_up = check_transfers(plan), None if progress else True, not why_no_warm_up(plan)
     with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
         network = read_network(file, plan, bar.update)
-    torch.cuda.empty_cache()  # what repacking used, before the cache and the states can settle in it
+    if warms_up:
+        check_kernels(network, plan, load_kernels(plan, progress))
+    torch.cuda.empty_cache()  # what repacking and the checks used, before the cache and the states can settle in it
     model = Model(file.name, Runner(network, plan), tokenizer)
-    if not why_no_warm_up(plan):
-        warm_up(model.rounds, progress)
+    if warms_up:
+        if all(device.type == "cuda" for device in plan.devices):  # these passes would take a stage on the CPU minutes
+            prepare_graphs(model.rounds, partial(tqdm, leave=False, disable=hidden))
+            check_model_graphs(model.rounds)
         _make_first_requests(model)
     return model

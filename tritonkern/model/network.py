@@ -154,6 +154,16 @@ class Network(Stack):
         network.head = head
         return network
 
+    def shortened(self) -> "Network":
+        """A network that runs the same kernels in fewer layers: each stage's first of each kind, and its last."""
+        network = copy(self)
+        network.layers, network.spans = [], []
+        for span in self.spans:
+            first, layers = len(network.layers), self.layers[span.layers]
+            network.layers += [*layer_kinds(layers), layers[-1]]
+            network.spans.append(span._replace(layers=slice(first, len(network.layers))))
+        return network
+
     def new_cache(self, room: Room) -> Cache:
         blocks = [*(layer.block for layer in self.layers), *(self.head.blocks() if self.head else ())]
         return Cache(blocks, room, self.device)

@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 from tritonkern.model.cache import Cache, Step, padding_of
 from tritonkern.model.graphs import graphs_on
 from tritonkern.model.network import Network, Span
+from tritonkern.model.plan import Plan
 from tritonkern.model.reader import passed_dtype
 
 
@@ -42,8 +43,8 @@ class Lane(NamedTuple):
             self.stream.wait_stream(other.stream)
 
 
-def send(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
-    """Copies that belong to `target`. Between GPUs the host does not wait.
+def send(tensors: Sequence[Tensor], source: Lane, target: Lane, through_host: bool = False) -> list[Tensor]:
+    """Copies that belong to `target`. Between GPUs the host does not wait, unless they go `through_host`.
 
     Each tensor is freed on the stream that made it, after its last use there. The source first waits for the target,
     whose earlier work may still use the memory of the copies. That also keeps a stage at most one pass ahead.
@@ -53,7 +54,7 @@ def send(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
     source.wait_for(target)
     with target.in_use(), source.in_use():
         for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor.contiguous())
+            copy.copy_(tensor.contiguous().cpu() if through_host else tensor.contiguous())
     target.wait_for(source)
     return copies
 
@@ -70,10 +71,10 @@ class Kind(NamedTuple):
 class Stage:
     """The layers of `span`. Its branches leave in the types that a stage which passes `next_dtype` would make."""
 
-    def __init__(self, network: Network, cache: Cache, span: Span, next_dtype: torch.dtype) -> None:
+    def __init__(self, network: Network, cache: Cache, span: Span, next_dtype: torch.dtype, plan: Plan) -> None:
         self.network, self.cache, self.span, self.next_dtype = network, cache, span, next_dtype
         self.lane = Lane(span.device, torch.cuda.Stream(span.device) if span.device.type == "cuda" else None)
-        self.graphs = graphs_on(span.device)
+        self.graphs = graphs_on(span.device, plan)
 
     def __call__(self, kind: Kind, place: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         """From the tokens, or from the last stage's residual and branches, to this one's."""
@@ -101,9 +102,10 @@ class Stage:
 class Pipeline:
     """Its passes return the residual and branches that the last stage starts from, on the caller's stream."""
 
-    def __init__(self, network: Network, cache: Cache) -> None:
+    def __init__(self, network: Network, cache: Cache, plan: Plan) -> None:
         self.cache, self.device, spans = cache, network.device, network.spans
-        self.stages = [Stage(network, cache, span, after.dtype) for span, after in pairwise(spans)]
+        self.stages = [Stage(network, cache, span, after.dtype, plan) for span, after in pairwise(spans)]
+        self._send = partial(send, through_host=plan.through_host)
 
     def begin(self, tokens: Tensor, slots: Tensor) -> list[Tensor]:
         """Start a call that adds `tokens` to `slots`. Returns their place and the tokens, on the first stage."""
@@ -111,7 +113,7 @@ class Pipeline:
             stage.lane.wait_for(Lane.of_caller(stage.lane.device))
         starts, accepted = (each.index_select(0, slots) for each in (self.cache.lengths, self.cache.pending))
         place = torch.stack([slots, starts, accepted, torch.zeros_like(slots)])
-        return send([place, tokens], Lane.of_caller(self.device), self.stages[0].lane)
+        return self._send([place, tokens], Lane.of_caller(self.device), self.stages[0].lane)
 
     def step(self, tokens: Tensor, slots: Tensor, speculative: bool) -> list[Tensor]:
         """A decoding step of `tokens` [batch, n]."""
@@ -129,5 +131,5 @@ class Pipeline:
     def _pass(self, kind: Kind, place: Tensor, *inputs: Tensor) -> list[Tensor]:
         message = [place, *inputs]
         for stage, after in pairwise(self.stages):
-            message = send([message[0], *stage(kind, *message)], stage.lane, after.lane)
-        return send(self.stages[-1](kind, *message), self.stages[-1].lane, Lane.of_caller(self.device))
+            message = self._send([message[0], *stage(kind, *message)], stage.lane, after.lane)
+        return self._send(self.stages[-1](kind, *message), self.stages[-1].lane, Lane.of_caller(self.device))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -82,7 +82,10 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`outline` is the network on the meta device, in one piece, and `tensors` are those that it reads."""
+    """`outline` is the network on the meta device, in one piece, and `tensors` are those that it reads.
+
+    The self-test turns `graphs` off, or sends the copies between stages `through_host`, where the driver corrupts them.
+    """
 
     stages: list[Stage]
     outline: Network
@@ -92,6 +95,8 @@ class Plan:
     context: int
     first_capacity: int
     kv_cache: str | None = None
+    graphs: bool = field(default_factory=lambda: not switched_on("TRITONKERN_NO_GRAPHS"))
+    through_host: bool = False
 
     @property
     def devices(self) -> list[torch.device]:

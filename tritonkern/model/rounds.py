@@ -118,13 +118,17 @@ class Rounds:
         """Queue a round for the first `batch` slots, and return their table."""
         if drafts:
             drafter.draft(self, batch, drafts)
-        logits = self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)
+        logits = self.logits(batch, drafts)
         arrived: Sequence[Tensor] = ()
         if pipeline := self.runner.pipeline:
             arrived = pipeline.step(self._inputs[:batch, : drafts + 1], self.runner.cache.slots[:batch], True)
         self.runner.replay(("verify", batch, drafts), partial(self._verify, logits), *arrived)
         self.runner.replay(("accept", batch, drafts, self._filtered), partial(self._accept, logits))
         return self._table[:batch]
+
+    def logits(self, batch: int, drafts: int) -> Tensor:
+        """[batch, drafts + 1, V]: where a round of that shape leaves its logits."""
+        return self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)
 
     def draft(self, batch: int, length: int) -> None:
         self.runner.replay(("draft", batch, length, self._filtered), partial(self._draft, batch, length))

@@ -38,8 +38,8 @@ class Runner:
         self.lengths, self.rewinds = [0] * plan.slots, [0] * plan.slots
         self.unsettled: set[int] = set()
         self.largest_micro_batch: int | None = None
-        self.graphs = graphs_on(network.device)
-        self.pipeline = Pipeline(network, self.cache) if len(network.spans) > 1 else None
+        self.graphs = graphs_on(network.device, plan)
+        self.pipeline = Pipeline(network, self.cache, plan) if len(network.spans) > 1 else None
         self.padded_lengths = () if all(span.device.type == "cpu" for span in network.spans) else PADDED_LENGTHS
         # What a prompt's pass reads, at the addresses that its graph holds.
         self._slot, self._bounds, self._padded = (

@@ -1,20 +1,20 @@
 """Compiles a model's kernels and captures its graphs at load, so that no request waits for either."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from copy import copy
 from dataclasses import replace
 from functools import partial
 
 import torch
-from tqdm import tqdm
 
 from tritonkern.matmul.tiles import TOKEN_BUCKETS, VENDOR_TOKENS, prefers_vendor_gemm
 from tritonkern.model.cache import Room
-from tritonkern.model.network import layer_kinds, weights_of
+from tritonkern.model.network import Network, weights_of
 from tritonkern.model.plan import PADDED_LENGTHS, Plan, switched_on
 from tritonkern.model.rounds import Drafter, Report, Rounds
 from tritonkern.model.runner import Runner
 from tritonkern.mtp.sampling import Sampling
+from tritonkern.recurrent.pool import MAX_STEP_TOKENS
 from tritonkern.runtime.card import Card, describe
 from tritonkern.runtime.compiling import distinct, load_ahead
 from tritonkern.runtime.launch import Launch, recording
@@ -69,40 +69,47 @@ def _graph_passes(rounds: Rounds) -> Iterator[Callable[[], object]]:
         yield from (partial(_round, rounds, *shape) for shape in _round_shapes(rounds))
 
 
+def run_every_variant(network: Network, plan: Plan, cards: Iterable[Card], logit_bytes: float = math.inf) -> None:
+    """Passes that between them launch each kernel variant that the model can need on `cards`.
+
+    The logits of a whole prompt are computed only while they fit in `logit_bytes`.
+    """
+    network, capacities = network.shortened(), [plan.first_capacity]
+    # On AMD a tensor past 2 GiB has its own variant, so the largest cache is tried too.
+    largest = max(plan.outline.new_cache(Room(plan.slots, plan.context)).sizes(), default=0)
+    if largest >= 2**31 and plan.context > plan.first_capacity and any(card.backend == "hip" for card in cards):
+        capacities.append(plan.context)
+    for capacity in capacities:
+        rounds = Rounds(Runner(network, replace(plan, first_capacity=capacity)))
+        rounds.runner.largest_micro_batch = rounds.runner.micro_batch  # so that a split model's are not cut finer
+        longest = min(rounds.runner.micro_batch, capacity)
+        _read(rounds, min(PADDED_LENGTHS[-1], longest))
+        _decode(rounds, min(MAX_STEP_TOKENS, capacity))
+        for action in _graph_passes(rounds):
+            action()
+        for length in sorted({min(length, longest) for length in (*PADDED_LENGTHS, *TOKEN_BUCKETS)}):
+            if length > PADDED_LENGTHS[-1]:
+                _read(rounds, length)
+            if 4 * length * network.vocabulary <= logit_bytes:
+                list(rounds.runner.all_logits(rounds.positions.new_zeros(length)))
+        del rounds  # the two caches may not fit together
+
+
 def model_launches(plan: Plan, card: Card) -> list[Launch]:
     """One launch of each compiled variant that the model can need on `card`, found by passes on the meta device."""
-    network = copy(plan.outline)
-    network.layers = [*layer_kinds(network.layers), network.layers[-1]]
-    capacities = [plan.first_capacity]
-    # On AMD a tensor past 2 GiB has its own variant, so the largest cache is tried too.
-    if card.backend == "hip" and max(network.new_cache(Room(plan.slots, plan.context)).sizes(), default=0) >= 2**31:
-        capacities.append(plan.context)
     with recording(card) as launches:
-        for capacity in capacities:
-            rounds = Rounds(Runner(network, replace(plan, first_capacity=capacity)))
-            rounds.runner.largest_micro_batch = rounds.runner.micro_batch  # so that a split model's are not cut finer
-            for action in _graph_passes(rounds):
-                action()
-            longest = min(rounds.runner.micro_batch, capacity)
-            for length in {min(length, longest) for length in (*PADDED_LENGTHS, *TOKEN_BUCKETS)}:
-                if length > PADDED_LENGTHS[-1]:
-                    _read(rounds, length)
-                list(rounds.runner.all_logits(rounds.positions.new_zeros(length)))
-            _decode(rounds, min(16, capacity))
+        run_every_variant(plan.outline, plan, [card])
     return distinct(launches, card)
 
 
-def warm_up(rounds: Rounds, progress: bool) -> None:
-    """Compile on every core, load the code onto the GPU, capture the graphs, and time each kind of round."""
-    plan = rounds.runner.plan
+def load_kernels(plan: Plan, progress: bool) -> dict[Card, list[Launch]]:
+    """Compile on every core, and load the code onto each GPU. Returns the variants."""
     cards = {device: describe(device) for device in plan.devices if device.type == "cuda"}
     launches = {card: model_launches(plan, card) for card in set(cards.values())}
     for device, card in cards.items():
         with torch.cuda.device(device):
             load_ahead(launches[card], card, progress)
-    # These passes would take a stage on the CPU minutes.
-    if set(plan.devices) == cards.keys():
-        prepare_graphs(rounds, partial(tqdm, leave=False, disable=None if progress else True))
+    return launches
 
 
 def _load_vendor_kernels(runner: Runner) -> None:
@@ -121,6 +128,7 @@ def _load_vendor_kernels(runner: Runner) -> None:
 
 
 def prepare_graphs(rounds: Rounds, bar: Callable[..., Iterable[Callable[[], object]]]) -> None:
+    """Capture the graphs, and time each kind of round."""
     _load_vendor_kernels(rounds.runner)
     for graphs in rounds.runner.all_graphs():
         graphs.warming = True

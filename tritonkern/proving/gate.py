@@ -13,7 +13,7 @@ from tritonkern.proving.baseline import Baseline, model_digest
 from tritonkern.proving.cases import QUICK, TINY
 from tritonkern.proving.health import MAX_CELSIUS, Health, TooHotError
 from tritonkern.proving.model_checks import ModelChecks
-from tritonkern.proving.op_checks import check_ops
+from tritonkern.proving.op_checks import check_driver, check_ops
 from tritonkern.proving.report import FAIL, PASS, SKIP, Report, Result, at_most, attempt, software
 from tritonkern.runtime.discovery import choose_device
 from tritonkern.timing.pp import describe_device
@@ -82,6 +82,8 @@ class Gate:
         if self.file and (not self.split or device == self.split[-1]):
             yield from attempt("load", partial(self._model, self.file, device))
         if "ops" not in self.skipped:
+            if device.type == "cuda":
+                yield from attempt("copies and graphs", partial(check_driver, device))
             yield from check_ops(device, QUICK if device.type == "cuda" else TINY, self.everything)
 
     def _model(self, file: ModelFile, device: torch.device) -> Iterator[Result]:

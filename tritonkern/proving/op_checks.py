@@ -7,19 +7,24 @@ from itertools import chain
 from typing import Any
 
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from tqdm import tqdm
 
+from tritonkern.matmul import matmul
 from tritonkern.matmul.rows import Rows
+from tritonkern.model.selftest.transfers import copy_is_sound, replay_is_sound
 from tritonkern.proving.cases import Case, Inputs, Sizes
 from tritonkern.proving.layer_cases import layer_cases
 from tritonkern.proving.matmul_cases import matmul_cases
-from tritonkern.proving.report import Result, at_most, attempt
+from tritonkern.proving.report import FAIL, PASS, Result, at_most, attempt
 from tritonkern.quant import QuantWeight
 from tritonkern.ref.accuracy import relative_error
 from tritonkern.runtime.card import describe
 from tritonkern.runtime.compiling import load_ahead
+
+GRAPH_WIDTH, GRAPH_MATMULS = 2048, 100
 
 
 def all_cases(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
@@ -60,6 +65,21 @@ def _compile_cases(device: torch.device, sizes: Sizes, everything: bool) -> None
     card, cases = describe(device), all_cases(torch.device("meta"), sizes, everything)
     with torch.cuda.device(device):
         load_ahead((launch for case in cases for launch in case.launches(card)), card)
+
+
+def check_driver(device: torch.device) -> Iterator[Result]:
+    """Copies, and a graph of a chain of matmuls against a plain run."""
+    yield Result("copies to the GPU and back", PASS if copy_is_sound(torch.device("cpu"), device) else FAIL)
+    inputs = Inputs(device)
+    w = inputs.weight(Type.Q4_K, GRAPH_WIDTH, GRAPH_WIDTH)
+
+    def chain_of_matmuls(x: Tensor) -> Tensor:
+        for _ in range(GRAPH_MATMULS):
+            x = matmul(x, w).sin()
+        return x
+
+    is_sound = replay_is_sound(chain_of_matmuls, inputs.halves(4, GRAPH_WIDTH))
+    yield Result("a graph's replay equals a plain run", PASS if is_sound else FAIL)
 
 
 def check_ops(device: torch.device, sizes: Sizes, everything: bool = False) -> Iterator[Result]:

@@ -50,13 +50,16 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
-def as_integer(name: str, value: Any, least: int | None = None) -> int:
+def as_integer(name: str, value: Any) -> int:
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {type(value).__name__}") from None
-    if least is not None and number < least:
-        raise ValueError(f"{name} is {number}; expected a whole number, {least} or more")
+
+
+def as_count(name: str, value: Any) -> int:
+    if (number := as_integer(name, value)) < 0:
+        raise ValueError(f"{name} is {number}; expected a whole number, 0 or more")
     return number
 
 

@@ -1,5 +1,6 @@
 """Register an op with torch.library, and choose between its kernel and its reference."""
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from operator import contains
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonkern.runtime.errors import DeviceError
+from tritonkern.runtime.intercepting import Op, interceptor
 from tritonkern.runtime.launch import is_redirected
 from tritonkern.runtime.primitives import INTERPRETED
 
@@ -74,6 +76,8 @@ def register(
     """
     _library.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
 
+    record = Op(name, tuple(inspect.signature(launcher).parameters), mutates, launcher, reference, fake)
+
     def on_gpu(*args: Any) -> Any:
         if INTERPRETED:
             raise DeviceError("TRITON_INTERPRET is set, so kernels cannot run on the GPU: unset it or use CPU tensors")
@@ -94,7 +98,11 @@ def register(
     op, are_plain = getattr(torch.ops.tritonkern, name).default, _plainness(launcher)
 
     def call(*args: Any, **keywords: Any) -> Any:
-        if not (torch.compiler.is_compiling() or keywords or _is_intercepted()) and are_plain(args):
+        if torch.compiler.is_compiling():
+            return op(*args, **keywords)
+        if intercept := interceptor.get():
+            return intercept(record, dict(zip(record.parameters, args, strict=False)) | keywords)
+        if not (keywords or _is_intercepted()) and are_plain(args):
             if args[0].is_cuda:
                 return on_gpu(*args)
             if args[0].is_cpu:

@@ -18,15 +18,13 @@ from tritonkern.model.plan import PADDED_LENGTHS
 from tritonkern.model.reader import Projection, passed_dtype
 from tritonkern.quant import QuantWeight
 from tritonkern.ref import activations, attention, conv, delta, matmul, norms, router, ssd
-from tritonkern.ref.accuracy import TOLERANCES, relative_error
+from tritonkern.ref.accuracy import Q8_0_ERROR, TOLERANCES, relative_error
 from tritonkern.runtime.launch import ceil_div
 
 CHECKED_TOKENS = 320
 # One token may be this many times further off than all together: a sharp softmax magnifies the rounding of its scores.
 TOKEN_ALLOWANCE = 5
 EXPERTS_AT_ONCE = 64
-# The most that q8_0 can lose: half of a step of 1/127 of the largest value, in each of 32.
-Q8_0_ERROR = attention.SCALE_SPAN**0.5 / 254
 
 
 class CheckError(RuntimeError):

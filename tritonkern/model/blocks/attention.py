@@ -53,7 +53,10 @@ class Attention:
         if self.heads % self.kv_heads:
             raise settings.wrong("attention.head_count_kv", f"a divisor of the {self.heads} heads")
         self.scale = settings.number("attention.scale", self.head_dim**-0.5)
-        self.rope = Rope(rope.frequencies.to(reader.device), rope.interleaved) if rope else None
+        self.rope = None
+        if rope:  # through the host, since a direct copy between GPUs can corrupt data
+            frequencies = rope.frequencies if rope.frequencies.is_meta else rope.frequencies.cpu()
+            self.rope = Rope(frequencies.to(reader.device), rope.interleaved)
         self.device, self.dtype, self.quantized = reader.device, reader.dtype, reader.kv_cache == "q8_0"
         inner, cached = self.heads * self.head_dim, self.kv_heads * self.head_dim
         queries = [inner] * (1 + gated)
