@@ -70,3 +70,13 @@ def test_the_toy_tokenizer_spells_any_text():
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match="llama-tiny"):
         synthetic_model(**{"preset": "llama-tiny", **arguments})
+
+
+def test_writing_replaces_neither_its_source_nor_another_kind_of_file(tmp_path):
+    write_gguf(synthetic_model("llama-tiny", 1), source := tmp_path / "model.gguf")
+    (notes := tmp_path / "notes").write_text("mine")
+    for path in source, notes:
+        before = path.read_bytes()
+        with pytest.raises(FileExistsError, match=path.name):
+            write_gguf(open_model(source), path)
+        assert path.read_bytes() == before

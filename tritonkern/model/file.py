@@ -33,6 +33,11 @@ class ModelFile:
     def architecture(self) -> str:
         return self.metadata["general.architecture"]
 
+    @property
+    def paths(self) -> set[Path]:
+        """The files that hold its tensors."""
+        return self.source.paths if isinstance(self.source, _FileSource) else set()
+
     def read(self, name: str, device: torch.device | str) -> Tensor:
         """A fresh copy of the tensor's bytes, uint8 [*shape[:-1], row bytes]. On "meta", nothing is read."""
         if name not in self.tensors:
@@ -128,6 +133,7 @@ class _FileSource:
 
     def __init__(self, stored: dict[str, Stored], extents: dict[str, Extent]) -> None:
         self._stored, self._extents = stored, extents
+        self.paths = {extent.path for extent in extents.values()}
         self._streamers: dict[bool, Streamer] = {}
 
     def __call__(self, info: TensorInfo, device: torch.device, skipped_bytes: int = 0) -> Tensor:

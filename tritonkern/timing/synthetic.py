@@ -14,10 +14,12 @@ from torch import Tensor
 
 from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.runtime.checks import check_choice
+from tritonkern.runtime.writing import FileKind, writing
 from tritonkern.timing.layouts import MTP_ARCHITECTURES, list_keys, list_tensors
 from tritonkern.timing.presets import PRESETS
 from tritonkern.timing.weights import random_blocks
 
+GGUF = FileKind("GGUF file", lambda file: file.read(4) == b"GGUF")
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<|endoftext|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -70,7 +72,12 @@ def _toy_tokenizer(vocabulary: int) -> dict[str, Any]:
 
 def write_gguf(model: ModelFile, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> None:
     """Writes one file that llama.cpp loads, a tensor at a time. `device` is where the tensors are read or made."""
-    writer = GGUFWriter(Path(path), model.architecture)
+    with writing(Path(path), GGUF, model.paths) as draft:
+        _write(model, draft, device)
+
+
+def _write(model: ModelFile, path: Path, device: torch.device | str) -> None:
+    writer = GGUFWriter(path, model.architecture)
     for key, value in model.metadata.items():
         if key not in ("general.architecture", "general.alignment") and not key.startswith("split."):
             # llama.cpp wants integers unsigned, except in arrays.
