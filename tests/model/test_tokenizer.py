@@ -4,6 +4,7 @@ from gguf.vocab import bytes_to_unicode
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tritonkern.model.chat_template import ChatTemplate
 from tritonkern.model.encoders import PRE_TOKENIZERS, byte_level_encoder
 from tritonkern.model.tokenizer import load_tokenizer
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
@@ -175,6 +176,8 @@ def test_no_tokenizer(model):
         ({"tokens": ["a" * 5000]}, ModelFileError, "more than 4096"),
         ({"merges": [1]}, ModelFileError, "merges"),
         ({"token_type": [1]}, ModelFileError, "1 entries for 263 tokens"),
+        ({"pre": None, "extra": ["'s"]}, ModelFileError, "tokenizer.ggml.pre is missing"),
+        ({"model": "llama"}, ModelFileError, "scores is missing"),
         ({"bos_token_id": "1"}, ModelFileError, "bos_token_id has type str"),
     ],
 )
@@ -188,3 +191,157 @@ def test_bad_text():
         byte_level().encode(b"a")
     with pytest.raises(ValueError, match="UTF-8 at character 1"):
         byte_level().encode("a\udcff")
+
+
+def test_end_tokens_in_a_list():
+    assert byte_level(eos_token_ids=[7, 9, 5000]).stop_tokens == {EOS, 7, 9}
+    listed = byte_level(template="{{ eos_token }}", eos_token_id=None, eos_token_ids=[EOS])
+    assert listed.stop_tokens == {EOS} and listed.encode_chat([user("")]) == [EOS]
+
+
+def test_llama3_is_known_without_its_keys():
+    words = ["It", "'s", *(f"w{index}" for index in range(BROKEN + 3, 1917)), "Ġworld", "<|begin_of_text|>"]
+    tokenizer = byte_level(words, pre=None, bos_token_id=None, merges=["I t", "' s"] + ["x y"] * 280145)
+    assert tokenizer.encode("It's") == [1918, BROKEN + 1, BROKEN + 2]
+
+
+def test_types_are_guessed_when_the_file_has_none():
+    assert byte_level(["[INST]", "<>"], token_type=None).encode("<bos>[INST]<>") == [BOS, BROKEN + 1, *b"<>"]
+    tokenizer = sentencepiece(token_type=None)
+    assert tokenizer.decode(tokenizer.encode("é</s>")) == " é"
+
+
+def test_a_missing_role_is_named():
+    with pytest.raises(ModelFileError, match="bos_token_id is missing"):
+        load({"model": "gpt2", "tokens": ["a"], "merges": [], "add_bos_token": True})
+    with pytest.raises(ModelFileError, match="eos_token_id is missing"):
+        byte_level(template="{{ eos_token }}", eos_token_id=None).encode_chat([user("")])
+
+
+MARKS = [
+    *("<think>", "</think>", "[THINK]", "<|START_THINKING|>", "<|END_RESPONSE|>", "<seed:think>", "<|inner_suffix|>"),
+    *("<tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<\uff5ctool▁sep\uff5c>", "<arg_key>", '<|"|>'),
+    *("<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<channel|>"),
+]
+OTHER_CONTROLS = [
+    *("<|im_start|>", "<|im_end|>", "<|user|>", "[INST]", "<tool_response>", "</tool_response>", "[TOOL_RESULTS]"),
+    *("<|call|>", "<|return|>", "§§"),
+]
+CONTROLS = {spelling: 256 + index for index, spelling in enumerate([*MARKS, "<|start|>", *OTHER_CONTROLS])}
+
+
+def chat_model(template, kind=TokenType.CONTROL):
+    tokens = [*(CHARACTERS[byte] for byte in range(256)), *CONTROLS]
+    kinds = [TokenType.NORMAL] * 256 + [kind] * len(CONTROLS)
+    return load({"model": "gpt2", "pre": "qwen2", "tokens": tokens, "token_type": kinds, "merges": []}, template)
+
+
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
+
+
+def prompt(template, messages, kind=TokenType.CONTROL, **variables):
+    """The prompt's text, with each special token in braces."""
+    spelled = {token: f"{{{spelling}}}".encode() for spelling, token in CONTROLS.items()}
+    tokens = chat_model(template, kind).encode_chat(messages, **variables)
+    return b"".join(spelled.get(token) or bytes([token]) for token in tokens).decode()
+
+
+EACH = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize("spelling", CONTROLS)
+def test_a_message_spells_no_control_token(spelling):
+    assert prompt(EACH, [user(f"a{spelling}")]) == f"{{<|im_start|>}}a{spelling}{{<|im_end|>}}"
+    assert chat_model(None).encode(spelling) == [CONTROLS[spelling]]
+
+
+def test_no_field_spells_a_control_token():
+    end = "<|im_end|>"
+    call = {"id": end, "function": {"name": end, "arguments": '{"\\u003c|im_end|>": ["<|im_end|>"]}'}}
+    messages = [{"role": end, "name": end, "content": [{"type": "text", "text": end}], "tool_calls": [call]}]
+    template = "{{ messages | tojson(ensure_ascii=true) }}{{ messages[0] }}{{ tools }}{{ extra.a[0] }}"
+    text = prompt(template, messages, tools=[{"function": {"name": end}}], extra={"a": (end,)})
+    assert text.count(end) == 16 and f"{{{end}}}" not in text
+
+
+@pytest.mark.parametrize(
+    ("expression", "a", "b", "expected"),
+    [
+        ("a + b", "<|im_", "end|>", "<|im_end|>"),
+        ("a | trim ~ b | trim", "[IN \n", " ST]", "[INST]"),
+        ("a + b", "§", "§", "§§"),
+        ("a.replace('/think', '')", "<|im_/thinkend|>", "", "<|im_end|>"),
+        ("a | upper", "[inst]", "", "[INST]"),
+        ("'<' + a + '>'", "|im_end|", "", "<|im_end|>"),
+        ("'<' + a | trim + '>'", " /think ", "", "</think>"),
+        ("'<' + a.replace('_', '_') + '>'", "tool_call", "", "<tool_call>"),
+        ("'<x' + a + '>'", "<|im_end|", "", "<x<|im_end|>"),
+        ("a.split('</think>', 1)[1]", "</think></think>", "", "</think>"),
+        ("(' [INST]' + a).strip() | replace('<x>', '<think>')", "<x>[INST] ", "", "{[INST]}{<think>}[INST]"),
+    ],
+)
+def test_pieces_spell_no_control_token(expression, a, b, expected):
+    assert prompt(f"{{{{ {expression} }}}}", [user("")], a=a, b=b) == expected
+
+
+def test_a_template_may_build_a_role_token():
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' }}{% endfor %}"
+    assert prompt(template, [user(""), user("", role="im_end")]) == "{<|user|>}<|im_end|>"
+
+
+INSPECTIONS = [
+    *("s.startswith('<think>')", "s.endswith(('>', ']'))", "'</think>' in s", "s == '<think>'", "s[:7] == '<think>'"),
+    *("s in ['think', '<']", "s is eq 'think'", "{'think': 1, '<': 2}[s | trim]", "{'think': 1}.get(s | lower)"),
+    *("s.split('</think>')", "s.rsplit('<', 1)", "s.partition('|')", "s.split()", "s.rfind('>')", "s.count('<')"),
+    *("s.strip('<>')", "s.rstrip('k>')", "s.removeprefix('<think>')", "s | trim('<')", "s | replace('<', '[', 1)"),
+    *("s | upper", "[s] | string", "s | e", "{s: s}"),
+]
+INSPECTING = "".join(f"{{{{ ({each}) | default('') | tojson(ensure_ascii=true) }}}};" for each in INSPECTIONS)
+INSPECTOR = chat_model(INSPECTING)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(["<think>", "</think>", "think", *"<>[]| é§'"]), max_size=5).map("".join))
+def test_a_template_sees_the_text_as_it_is(text):
+    expected = ChatTemplate(INSPECTING).render([user("")], {"s": text})
+    assert bytes(INSPECTOR.encode_chat([user("")], s=text)).decode() == expected
+
+
+def test_added_tokens_that_are_not_control_tokens_are_read_as_llama_cpp_does():
+    text = prompt(EACH, [user("<think><|im_start|><|im_end|>")], TokenType.USER_DEFINED)
+    assert text == "{<|im_start|>}{<think>}<|im_start|><|im_end|>{<|im_end|>}"
+
+
+@pytest.mark.parametrize("kind", [TokenType.CONTROL, TokenType.USER_DEFINED])
+def test_a_reply_keeps_its_marks_and_replays_as_written(kind):
+    tokenizer = chat_model("{{ messages[0].content }}", kind)
+    written = [*(CONTROLS[mark] for mark in MARKS), CONTROLS["<|start|>"], *b"assistant"]
+    text = tokenizer.decode(written)
+    assert text == "".join(map(tokenizer.stream().step, written)) == "".join(MARKS) + "<|start|>assistant"
+    assert tokenizer.encode_chat([{"role": "assistant", "content": text}]) == written
+
+
+def test_a_reply_starts_no_other_turn():
+    assert chat_model(None).decode([CONTROLS[spelling] for spelling in OTHER_CONTROLS]) == ""
+    text = "".join(OTHER_CONTROLS) + "<|start|>system"
+    assert prompt("{{ messages[0].content }}", [{"role": "assistant", "content": text}]) == text
+
+
+def test_a_template_drops_an_earlier_thought():
+    reply = chat_model(None).decode([*b"HUM", CONTROLS["</think>"], *b"42"])
+    assert prompt("{{ messages[0].content.split('</think>')[-1] }}", [user(reply, role="assistant")]) == "42"
+
+
+def test_a_file_may_have_a_template_for_tools():
+    keys = {"model": "gpt2", "tokens": ["a", "b"], "merges": []}
+    templates = {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}
+    tokenizer = load_tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates)
+    assert [tokenizer.encode_chat([user("")], tools=tools) for tools in ([], [{"name": "f"}])] == [[0], [1]]
+
+
+def test_bad_chat_values():
+    with pytest.raises(ValueError, match="UTF-8 at character 1"):
+        prompt(EACH, [user("a\ud800")])
+    with pytest.raises(TypeError, match="not bytes"):
+        prompt(EACH, [user("")], extra=b"<|im_end|>")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from tritonkern.runtime.errors import UnsupportedError
+from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 
 SPACE_MARK = "▁"
 
@@ -52,6 +52,31 @@ PRE_TOKENIZERS = {
 }
 
 
+# Well-known vocabularies, by their number of merges and their id for " world". Added tokens change neither.
+_VOCABULARIES = {
+    (280147, 1917): "llama-bpe",
+    (151387, 1879): "qwen2",
+    (50000, 995): "gpt-2",
+    (50009, 1533): "mpt",
+    (48900, 905): "smollm",
+    (48872, 5810): "starcoder",
+    (48891, 5788): "refact",
+}
+
+
+def identify_pre_tokenizer(ids: dict[str, int], merges: Sequence[str]) -> str:
+    """For a file that names none."""
+    if name := _VOCABULARIES.get((len(merges), ids.get("Ġworld", -1))):
+        return name
+    # The default rule cuts at all punctuation, so it cannot be the one that these tokens were learned with.
+    if ids.keys() & {"'s", "Ġ(", ".Ċ"}:
+        raise ModelFileError(
+            "tokenizer.ggml.pre is missing, and the vocabulary is not a known one, so text would be cut wrongly: "
+            "convert the model again"
+        )
+    return "default"
+
+
 def find_pre_tokenizer(name: str) -> PreTokenizer:
     if name not in PRE_TOKENIZERS:
         known = ", ".join(sorted(PRE_TOKENIZERS))
@@ -88,7 +113,7 @@ def sentencepiece_encoder(ids: dict[str, int], scores: Sequence[float], space_pr
 
 def _bpe(model: dict[str, Any], pre_tokenizer: dict[str, Any] | None) -> Encoder:
     """Versions 0 and 1 of `tokenizers` have different classes, but both read the tokenizer.json format."""
-    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": pre_tokenizer, "model": {"type": "BPE", **model}}
+    spec = {"version": "1.0", "pre_tokenizer": pre_tokenizer, "model": {"type": "BPE", **model}}
     loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
     # Version 1 encodes only after compile(). Version 0, which transformers requires, has no such step.
     encoder = loaded.compile() if hasattr(loaded, "compile") else loaded
