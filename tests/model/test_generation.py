@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from gguf.vocab import bytes_to_unicode
 
 from tests.model.variants import MODELS, TOKENS, edited, load_quickly, smallest_qwen
+from tritonkern.model.tokenizer import Tokenizer
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError, UnsupportedError
 from tritonkern.timing.synthetic import write_gguf
@@ -180,3 +182,17 @@ def test_a_broken_head_changes_no_token(device, references):
     result = model.generate([1, 2], 6, draft_length=2)
     assert result.tokens == load_quickly(file, device, mtp=False, context=16).generate([1, 2], 6).tokens
     assert result.drafts_made == 0
+
+
+def test_the_stream_of_a_reply_that_ends_inside_a_character(model):
+    sampling = {"temperature": 100.0, "seed": 0}
+    tokens, spellings = model.generate(PROMPT, 4, **sampling).tokens, [f"t{index}" for index in range(1000)]
+    for token, spelling in zip(tokens, [b"a\xe2", b"\x82", b"\xac\xe2", b"b"], strict=True):
+        spellings[token] = "".join(map(bytes_to_unicode().get, spelling))
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": spellings, "merges": []}
+    model.tokenizer = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for options in {"max_tokens": 3}, {"stop_tokens": tokens[3:]}:
+        seen = []
+        result = model.generate(PROMPT, on_token=lambda *pair, seen=seen: seen.append(pair), **sampling, **options)
+        assert seen == list(zip(tokens, ["a", "", "€\ufffd"], strict=False))
+        assert result.text == "a€\ufffd"

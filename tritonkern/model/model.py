@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,31 @@ def _check_callback(on_token: object) -> None:
 def _without_index(on_token: OnToken | None) -> Callable[[int, int, str], object] | None:
     _check_callback(on_token)
     return None if on_token is None else lambda _, token, text: on_token(token, text)
+
+
+class _ReplyStream:
+    """Calls `on_token` for each token of a reply, with texts that add up to the reply's.
+
+    A token that ends inside a character is held until the next: if none comes, its text ends with U+FFFD.
+    """
+
+    def __init__(self, tokenizer: Tokenizer | None, on_token: OnToken) -> None:
+        self._text, self._on_token = tokenizer.stream() if tokenizer else None, on_token
+        self._held: tuple[int, str] | None = None
+
+    def add(self, token: int) -> None:
+        self._release("")
+        self._held = token, self._text.step(token) if self._text else ""
+        if not (self._text and self._text.is_inside_character):
+            self._release("")
+
+    def finish(self) -> None:
+        self._release(self._text.finish() if self._text else "")
+
+    def _release(self, ending: str) -> None:
+        if self._held:
+            (token, text), self._held = self._held, None
+            self._on_token(token, text + ending)
 
 
 class Model:
@@ -122,14 +148,18 @@ class Model:
             raise ValueError("the prompt is empty; it needs at least one token")
         if options.stop_tokens is None and tokenizer:
             options = replace(options, stop_tokens=tokenizer.stop_tokens)
-        streams = [tokenizer.stream() for _ in tokens] if tokenizer else None
+        streams = (
+            [_ReplyStream(tokenizer, partial(on_token, index)) for index in range(len(tokens))] if on_token else []
+        )
 
         def report(index: int, token: int) -> None:
-            if on_token:
-                on_token(index, token, streams[index].step(token) if streams else "")
+            if streams:
+                streams[index].add(token)
 
         with self._turn:
             results = Loop(self.rounds, options, report, read).run(tokens)
+        for stream in streams:
+            stream.finish()
         return [replace(result, text=tokenizer.decode(result.tokens)) if tokenizer else result for result in results]
 
     def _text_tokenizer(self) -> Tokenizer:

@@ -50,6 +50,10 @@ class TextStream:
     def step(self, token: int) -> str:
         return self._decoder.decode(self._token_bytes(token))
 
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def finish(self) -> str:
         """U+FFFD if the tokens stopped inside a character, so that the pieces add up to `Tokenizer.decode`."""
         return self._decoder.decode(b"", final=True)
