@@ -20,7 +20,7 @@ from tritonkern.quant.packing import kernel_operand
 from tritonkern.quant.reading import PANEL, open_rows, prefetch
 from tritonkern.runtime.card import Card
 from tritonkern.runtime.launch import ceil_div, launch
-from tritonkern.runtime.primitives import admit_next, await_inputs, overlaps
+from tritonkern.runtime.primitives import admit_next, await_inputs, overlaps, pinned
 
 SUM_TOKENS = 8
 
@@ -108,8 +108,8 @@ def multiply_tiles(
             tl.store(place, total, filled[None, :])
         else:
             row = row_tile * ROWS + tl.arange(0, ROWS)
-            if not overlaps():  # nor the slots
-                slot = slots_at(order, begin + token, end)
+            if not overlaps():  # nor the slots, or the addresses that LLVM would compute before the last step
+                slot = slots_at(order, pinned(begin + token), end)
             finish(total, scale, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
 
 

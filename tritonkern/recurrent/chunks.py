@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from tritonkern.runtime.primitives import INTERPRETED, LOG2_E, dot
+from tritonkern.runtime.primitives import INTERPRETED, LOG2_E, dot, pinned
 
 # 2^-160 is zero in float32. Stronger decays are cut to it, so that they do not swamp a running sum.
 STRONGEST_DECAY = tl.constexpr(-160.0)
@@ -105,10 +105,7 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _pinned(x: tl.tensor) -> tl.tensor:
     """x, computed before it is handed to the waves. Triton's AMD backend would have every wave compute all of it."""
-    if is_hip():
-        bits = tl.inline_asm_elementwise("", "=v,0", [x.to(tl.int16, bitcast=True)], tl.int16, is_pure=False, pack=1)
-        x = bits.to(x.dtype, bitcast=True)
-    return x
+    return pinned(x.to(tl.int16, bitcast=True)).to(x.dtype, bitcast=True)
 
 
 @triton.jit

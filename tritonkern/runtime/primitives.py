@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, is_hip
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -62,6 +62,14 @@ def prefetch_floats(first: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr)
     if overlaps():
         places = first + tl.minimum(tl.arange(0, (PADDED + 15) // 16) * 16, COUNT - 1)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", (places,), tl.int32, False, 1)
+
+
+@triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """The integers x. On AMD, neither Triton nor LLVM moves a computation across this point or shares it past it."""
+    if is_hip():
+        x = tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, is_pure=False, pack=1)
+    return x
 
 
 @triton.jit
