@@ -28,6 +28,7 @@ def pytest_configure(config):
     if on_gpu and arch:
         raise pytest.UsageError("--gpu and --emulate exclude each other")
     config.addinivalue_line("markers", "emulated: runs with --emulate only")
+    config.addinivalue_line("markers", "launches_nothing: slow, and runs no kernel, so --emulate skips it")
     config.addinivalue_line("markers", "sample: in the short run of --emulate that launches every kernel")
     # Triton reads this when a kernel is defined, so it is set before tritonkern is imported. To Triton "off" is 0, but
     # only "0" makes ops on CPU tensors run their references.
@@ -49,6 +50,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="runs with --gpu"))
         if item.get_closest_marker("emulated") and not config.getoption("--emulate"):
             item.add_marker(pytest.mark.skip(reason="runs with --emulate"))
+        if item.get_closest_marker("launches_nothing") and config.getoption("--emulate"):
+            item.add_marker(pytest.mark.skip(reason="has nothing to emulate"))
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ _binaries: dict[tuple[Card, Hashable], Binary] = {}
 
 
 class Run(NamedTuple):
-    launch: Launch  # without its arguments, which would keep their memory
+    kernel: str
     program: Program
     outcome: Outcome
 
@@ -94,7 +94,7 @@ class Device:
 
     def findings(self) -> list[str]:
         """Everything suspicious in the runs so far, each once."""
-        found = ((run.program.kernel.name, *each) for run in self.runs for each in run.outcome.findings)
+        found = ((run.kernel, *each) for run in self.runs for each in run.outcome.findings)
         return list(dict.fromkeys(f"{kernel}: {what}, at {where}" for kernel, what, where in found))
 
     def start(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -107,13 +107,17 @@ class Device:
         yield
         self.seconds[stage] += time.process_time() - began
 
-    def run(self, launch: Launch) -> None:
-        if 0 in launch.grid:
-            return
+    def load(self, launch: Launch) -> tuple[Binary, Program]:
+        """Compiles and decodes, which checks the waits. The launch may hold meta tensors."""
         with self._timing("compiling"):
             binary = _compiled(launch, self.card)
         with self._timing("decoding"):
-            program = _decoded(self.edit(binary.assembly))
+            return binary, _decoded(self.edit(binary.assembly))
+
+    def run(self, launch: Launch) -> None:
+        if 0 in launch.grid:
+            return
+        binary, program = self.load(launch)
         with self._timing("emulating"):
             given = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
             values = [
@@ -124,4 +128,4 @@ class Device:
         if binary.spills:
             constants = (f"{name}={getattr(value, 'name', value)}" for name, value in launch.options.items())
             outcome.findings[f"{binary.spills} registers spill", ", ".join(constants)] += 1
-        self.runs.append(Run(launch._replace(args=()), program, outcome))
+        self.runs.append(Run(launch.kernel.__name__, program, outcome))

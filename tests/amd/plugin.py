@@ -1,5 +1,6 @@
 """What `pytest --emulate ARCH` adds: every test runs on the emulated card, and any finding fails it."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -17,6 +18,7 @@ class Emulation:
     def __init__(self, arch):
         self.device, self.launches, self.seconds = Device(CARDS[arch]), Counter(), Counter()
         self.left_out = []
+        gc.set_threshold(200_000)  # decoding makes so many closures that collecting took most of its time
 
     def pytest_report_header(self):
         return f"emulating {self.device.card.arch}, with Triton {triton.__version__}"
@@ -43,7 +45,7 @@ class Emulation:
         """The report carries the counts, since the test may have run in another process."""
         report = yield
         if call.when == "teardown":
-            report.launches = dict(Counter(run.launch.kernel.__name__ for run in self.device.runs))
+            report.launches = dict(Counter(run.kernel for run in self.device.runs))
             report.seconds = dict(self.device.seconds)
             self.device.runs.clear()
             self.device.seconds.clear()

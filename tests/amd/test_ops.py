@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tritonkern.proving.cases import QUICK
+from tritonkern.proving.cases import QUICK, REAL
 from tritonkern.proving.op_checks import all_cases, check_case
 from tritonkern.proving.report import PASS
 
@@ -41,3 +41,12 @@ def test_case(cases, emulator, label):
     (result,) = check_case(cases[label])
     assert result.status == PASS, result
     assert emulator.runs
+
+
+def test_at_the_sizes_of_real_models_nothing_spills_and_every_load_is_waited_for(emulator):
+    """These are too large to run."""
+    launches = [
+        (case.label, each) for case in all_cases(torch.device("meta"), REAL) for each in case.launches(emulator.card)
+    ]
+    spills = [(label, launch.kernel.__name__, emulator.load(launch)[0].spills) for label, launch in launches]
+    assert not (spilling := [each for each in spills if each[2]]), str(spilling)

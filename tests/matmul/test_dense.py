@@ -58,7 +58,8 @@ def test_programs_that_share_integer_tiles_add_each_offset_once(kind, columns, d
     """The inputs have a mean, so that offsets matter, and whole levels, so that little else is rounded."""
     (w, stored), x = weight(kind, (64, columns), device), torch.randint(-40, 127, (5, columns), device=device).float()
     x[:, ::32], out, card = 127, x.new_empty(5, 64), card_of(x)
-    multiply(card, prepare(Rows(x, None), card, "q8_1"), w.data, w.ggml_type, out, Tile(16, 64, depth, 4, 2, 1), split)
+    tile = Tile(16, 64, depth, 4, 1 if card.backend == "hip" and depth > 32 else 2, 1)  # two deep stages spill on AMD
+    multiply(card, prepare(Rows(x, None), card, "q8_1"), w.data, w.ggml_type, out, tile, split)
     assert_within(out, ref.matmul(x.double(), stored), torch.float32)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 import tritonkern as tk
@@ -12,6 +13,7 @@ from tritonkern.runtime.launch import recording
 from tritonkern.timing.weights import random_blocks
 
 
+@pytest.mark.launches_nothing
 def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order(tmp_path):
     """Nothing compiles under the interpreter, so this runs the file's last lines in a new process."""
     variables = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_CACHE_DIR": str(tmp_path)}  # the test reads the IR

@@ -42,6 +42,7 @@ def test_a_padded_sequence_keeps_the_tile_of_a_prompt(op):
     assert walk(None) == walk(1) != walk(4) == walk(200)
 
 
+@pytest.mark.launches_nothing
 def test_no_length_or_batch_needs_its_own_kernel(monkeypatch, pytestconfig):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     script = "from tests.recurrent.test_variants import count_variants; count_variants()"

@@ -26,7 +26,7 @@ FLAGS: dict[str, Function] = {
 LOGIC: dict[str, Function] = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "and_not1": lambda a, b: a & ~b,
     "or_not1": lambda a, b: a | ~b, "nand": lambda a, b: ~(a & b), "nor": lambda a, b: ~(a | b),
-    "xnor": lambda a, b: ~(a ^ b),
+    "xnor": lambda a, b: ~(a ^ b), "and_not0": lambda a, b: ~a & b, "or_not0": lambda a, b: ~a | b,
 }  # fmt: skip
 
 
@@ -105,14 +105,14 @@ def _test(function: Function, operands: list[Operand], types: str) -> Step:
     return lambda waves: np.copyto(waves.scc, function(a(waves), b(waves)), where=waves.on)
 
 
-def _save_exec(function: Function, operands: list[Operand], letter: str) -> Step:
+def _change_exec(function: Function, operands: list[Operand], letter: str, saves_old: bool) -> Step:
     mask = Operand("s", EXEC, operands[0].span)
     source, old = reader(operands[1], letter), reader(mask, letter)
     save, change = writer(operands[0], letter), writer(mask, letter)
 
     def step(waves: Waves) -> None:
         new = function(source(waves), old(waves))
-        save(waves, old(waves))
+        save(waves, old(waves) if saves_old else new)
         change(waves, new)
         np.copyto(waves.scc, new != 0, where=waves.on)
 
@@ -127,8 +127,8 @@ def decode(instruction: Instruction) -> Step:
     if match := re.fullmatch(r"bitcmp([01])_(b\d\d)", name):
         bit = int(match[1])
         return _test(lambda a, n: math.shift_right(a, n) & 1 == bit, operands, LETTERS[match[2]] + "u")
-    if (match := re.fullmatch(r"(\w+)_saveexec_(b\d\d)", name)) and match[1] in LOGIC:
-        return _save_exec(LOGIC[match[1]], operands, LETTERS[match[2]])
+    if (match := re.fullmatch(r"(\w+)_(save|wr)exec_(b\d\d)", name)) and match[1] in LOGIC:
+        return _change_exec(LOGIC[match[1]], operands, LETTERS[match[3]], match[2] == "save")
     if name in ("movk_i32", "addk_i32", "mulk_i32"):
         name, operands[1] = name.replace("k", "").replace("mov_i", "mov_b"), _short(operands[1], True)
     if name not in OPS:

@@ -15,7 +15,7 @@ from tests.amd.emulator.arithmetic import flushed
 from tests.amd.emulator.arrays import Array
 from tests.amd.emulator.waves import HALVES
 
-_WAVES_AT_ONCE = 32  # so that the products stay in the CPU's cache
+_WAVES_AT_ONCE = 64  # so that the products stay in the CPU's cache
 
 
 def _power_of_two(values: Array) -> Array:
@@ -34,10 +34,14 @@ with np.errstate(invalid="ignore"):
 def _chain(a: Array, b: Array, a_powers: Array, b_powers: Array, c: Array) -> Array:
     """In float64 this holds for all finite inputs. In float32 it needs them to be far from the ends of the range."""
     real, bits, top = c.dtype.type, f"i{c.itemsize}", 8 * c.itemsize - 1
-    products, powers = a[:, :, None] * b[:, None], (4 * a_powers)[:, :, None] * b_powers[:, None]
-    powers, sign_bit = np.maximum(powers[::2], powers[1::2]), np.array(-0.0, real).view(bits)
-    for pair, power in zip(products.reshape(8, 2, *c.shape), powers, strict=True):
-        unit = np.maximum(power, _power_of_two(c), out=power)
+    sign_bit, a_powers = np.array(-0.0, real).view(bits), 4 * a_powers
+    for k in range(0, 16, 2):
+        pair, powers = (
+            a[k : k + 2, :, None] * b[k : k + 2, None],
+            a_powers[k : k + 2, :, None] * b_powers[k : k + 2, None],
+        )
+        unit = np.maximum(powers[0], powers[1])
+        np.maximum(unit, _power_of_two(c), out=unit)
         unit *= real(2.0**-26)
         unit.view(bits)[...] |= c.view(bits) & sign_bit
         pair /= unit  # where every term is zero, so is the unit, which cancels whatever this gives
