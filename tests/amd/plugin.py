@@ -18,6 +18,8 @@ class Emulation:
     def __init__(self, arch):
         self.device, self.launches, self.seconds = Device(CARDS[arch]), Counter(), Counter()
         self.left_out = []
+
+    def pytest_sessionstart(self):
         gc.set_threshold(200_000)  # decoding makes so many closures that collecting took most of its time
 
     def pytest_report_header(self):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import current_target, is_hip
 
 from tests.amd.device import Device
 from tests.amd.emulator.errors import FaultError, UnsupportedError
@@ -78,6 +79,11 @@ def increment(x):
 def copy_at_once(x, out, ROWS: tl.constexpr, LANES: tl.constexpr):
     at = tl.arange(0, ROWS * LANES)
     tl.store(out + at, tl.load(x + at))
+
+
+@triton.jit
+def store_is_hip(out):
+    tl.store(out, 1 if is_hip() else 0)
 
 
 @triton.jit
@@ -184,6 +190,54 @@ def test_a_race_between_workgroups_is_found(card):
     assert "global (x) race" in findings(card)
 
 
+@pytest.mark.xfail(strict=True, raises=pytest.fail.Exception, reason="the race must fail this test")
+def test_a_finding_fails_its_test(emulator):
+    emulator.start(increment, (2,), torch.zeros(1))
+
+
+def test_a_kernel_sees_the_target_that_it_is_compiled_for(card):
+    out, before = torch.zeros(1).int(), current_target()
+    card.start(store_is_hip, (1,), out)
+    assert out.item() == 1
+    assert current_target() == before
+
+
+def test_an_access_before_a_buffer_is_found(card):
+    """The hardware drops it, and gives zeros."""
+    card.edit = lambda text: re.sub(r"(buffer_load\w+ [^,]+, (v\d+), .*)", r"v_mov_b32 \2, -64\n\1", text, count=1)
+    card.start(copy_at_once, (1,), torch.ones(256), torch.ones(256), ROWS=1, LANES=256)
+    assert "drops an access that was not masked" in findings(card)
+
+
+def test_a_misaligned_lds_access_is_found(card):
+    card.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 2\nds_store_b32 v0, v0\ns_endpgm")
+    run_product(card)
+    assert "misaligned LDS" in findings(card)
+
+
+def test_an_access_past_the_lds_faults(card):
+    card.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 0xfffc\nds_store_b32 v0, v0\ns_endpgm")
+    with pytest.raises(FaultError, match="touches LDS up to byte 65536"):
+        run_product(card)
+
+
+@pytest.mark.parametrize(
+    ("line", "finding"), [(r"v_mbcnt_lo_u32_b32 v\2, -1, 0", "halves"), ("s_mov_b32 exec_lo, 1", "inactive lanes")]
+)
+def test_misuse_of_wmma_is_found(card, line, finding):
+    if card.card.family != "rdna":
+        pytest.skip("this card has no WMMA")
+    card.edit = lambda text: re.sub(r"(v_wmma\S+ \S+ v\[(\d+):.*)", rf"{line}\n\1", text, count=1)
+    run_product(card)
+    assert finding in findings(card)
+
+
+def test_a_hang_faults(card):
+    card.edit = lambda text: text.replace("s_endpgm", ".LBB9_9:\n" + 2000 * "s_nop 0\n" + "s_branch .LBB9_9")
+    with pytest.raises(FaultError, match="seems to hang"):
+        card.start(increment, (1,), torch.zeros(1))
+
+
 def test_a_missing_matrix_instruction_changes_the_result(card):
     card.edit = without(r"v_(mfma|wmma)_.*", 1)
     assert not run_product(card)
@@ -217,6 +271,12 @@ def test_an_access_in_a_gap_of_a_view_is_found(card):
 def test_waves_that_exchange_through_global_memory_need_a_barrier(card, fence):
     card.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=fence)
     assert ("global (x) race" in findings(card)) != fence
+
+
+def test_only_gfx11_must_wait_for_global_stores_before_a_barrier(card):
+    card.edit = lambda text: re.sub(r"s_waitcnt_vscnt.*", "s_nop 0", text)
+    card.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=True)
+    assert ("global (x) race" in findings(card)) == (card.card.family == "rdna")
 
 
 @pytest.mark.parametrize("counter", ["vmcnt", "lgkmcnt"])

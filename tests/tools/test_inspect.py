@@ -1,16 +1,14 @@
 """The AMD machine code. Triton compiles nothing in its interpreter, so `inspect` runs in child processes."""
 
-import ast
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-import tritonkern
+from tests.kernels import kernels_of_the_package
 from tests.matmul.cases import QUANTIZED
 from tests.model.variants import resized
 from tritonkern.matmul.rows import quantize_rows
@@ -41,18 +39,6 @@ def target(request):
 @pytest.fixture(scope="module")
 def rows(target):
     return json.loads(inspect("--target", target, "--json"))
-
-
-def kernels_of_the_package():
-    """The functions that call `await_inputs` before any load of their own."""
-    for path in Path(tritonkern.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.FunctionDef):
-                before, call, _ = ast.unparse(node.body[ast.get_docstring(node) is not None :]).partition(
-                    "await_inputs("
-                )
-                if call and "tl.load(" not in before:
-                    yield node.name
 
 
 def targeted(rows, role):
@@ -93,7 +79,7 @@ def test_lds_is_within_64_kib(rows):
     assert not {row["name"]: row["lds_bytes"] for row in rows if row["lds_bytes"] > 64 << 10}
 
 
-def test_prefill_matmuls_mostly_multiply(rows):
+def test_prefill_matmuls_issue_few_vector_instructions(rows):
     shares = [(row["name"], row["matrix_share"]) for row in targeted(rows, "prefill-matmul")]
     assert not [(name, share) for name, share in shares if not 0.75 <= share < 1]
 
@@ -114,7 +100,8 @@ def test_filters_narrow_the_table(target, rows):
     table = inspect("--target", target, "--format", "q6_k", "--role", "prefill-matmul", "--name", "moe_").splitlines()
     (row,) = (row for row in rows if "moe_matmul Q6_K" in row["name"] and row["role"] == "prefill-matmul")
     assert len(table) == 3
-    assert row["name"] in table[2] and f" {row['matrix_share']:.2f} " in table[2]
+    assert row["name"] in table[2] and f" {row['vector_cycles'] / row['matrix_cycles']:.2f} " in table[2]
+    assert "share" not in table[0]
 
 
 @pytest.mark.parametrize("target", ["gfx90a"], indirect=True)

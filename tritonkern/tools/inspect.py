@@ -60,7 +60,7 @@ def _columns(row: dict[str, Any]) -> dict[str, Any]:
         "waves": f"{row['waves']:g}",
         "loads": " ".join(f"{count}x{bits}" for bits, count in row["loads"].items()),
         **{kind: row["instructions"][kind] for kind in ("matrix", "vector", "lds", "barrier")},
-        "share": f"{row['matrix_share']:.2f}" if row["matrix_cycles"] else "",
+        "vector/matrix": f"{row['vector_cycles'] / row['matrix_cycles']:.2f}" if row["matrix_cycles"] else "",
         "cycles/byte": traffic,
         "missed": ", ".join(row["missed"]),
     }
