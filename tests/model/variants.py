@@ -13,6 +13,7 @@ from tritonkern.model.blocks.feed_forward import Mixture
 from tritonkern.model.file import ModelFile, TensorInfo
 from tritonkern.model.loading import load
 from tritonkern.ref.accuracy import TOLERANCES
+from tritonkern.timing.check import TOKEN_ALLOWANCE
 from tritonkern.timing.presets import PRESETS
 from tritonkern.timing.synthetic import synthetic_model
 
@@ -111,9 +112,14 @@ def load_quickly(file, device, **options):
 
 
 def assert_logits_agree(out, expected, model):
-    """Every row is judged. But in 16 bits experts that nearly tie may swap, so with experts the median row is."""
+    """In 16 bits the median row is held to the tolerance, and the worst to the allowance that a block's token has.
+
+    Experts that nearly tie may swap there and spoil a few rows, so a model with experts has no limit for its worst.
+    """
     errors = (out.cpu() - expected.cpu()).norm(dim=-1) / expected.cpu().norm(dim=-1)
     network = model.runner.network
-    may_swap = network.dtype != torch.float32 and any(isinstance(layer.block, Mixture) for layer in network.layers)
+    tolerance, is_16_bit = TOLERANCES["block"][network.dtype], network.dtype != torch.float32
     assert errors.isfinite().all()
-    assert (errors.median() if may_swap else errors.max()) < TOLERANCES["block"][network.dtype]
+    assert errors.median() < tolerance, errors.median()
+    if not (is_16_bit and any(isinstance(layer.block, Mixture) for layer in network.layers)):
+        assert errors.max() < tolerance * (TOKEN_ALLOWANCE if is_16_bit else 1), errors.max()

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from tritonkern.delta.gates import SHRINK, inverse_norm, load_decay_constants, log_decay_and_rate
 from tritonkern.recurrent.blocks import store_scratch, store_tokens
-from tritonkern.recurrent.chunks import causal, fade_between, product, running_decay
+from tritonkern.recurrent.chunks import fade_between, product, running_decay
 from tritonkern.recurrent.sequences import find_piece
 from tritonkern.recurrent.state import inner_products, load_keys
 from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
@@ -100,13 +100,12 @@ def delta_prepare_kernel(
         if UNDECAYED:
             inverse = _invert(overlap.to(tl.float32) * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
             weight = tl.load(row + RATE * CHUNK)[:, None]
-            mix = product(inverse, attention, None, OPERAND)
-            mix *= causal(fade_between(tl.load(row + DECAY * CHUNK), None), LEAN=True)
+            mix = product(inverse, attention, None, OPERAND) * fade_between(tl.load(row + DECAY * CHUNK), None, True)
             mix *= weight * tl.load(row + QUERY_SIZE * CHUNK)[None, :]
             weight *= tl.load(row + TO_END * CHUNK)[:, None]
         else:
             lost = tl.load(row + RESIDUE * CHUNK) if precise else None
-            between = causal(fade_between(tl.load(row + DECAY * CHUNK), lost))
+            between = fade_between(tl.load(row + DECAY * CHUNK), lost)
             faded = narrow(attention.to(tl.float32) * between, OPERAND)
             whole = _invert(overlap.to(tl.float32) * between * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
             weight, query_size = tl.load(row + RATE * CHUNK)[:, None], tl.load(row + QUERY_SIZE * CHUNK)[None, :]

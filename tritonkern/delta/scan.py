@@ -22,7 +22,7 @@ from tritonkern.recurrent.sequences import (
     token_rows,
 )
 from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state
-from tritonkern.recurrent.tiles import matrix_options, step_warps
+from tritonkern.recurrent.tiles import matrix_options, rescan_warps
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import await_inputs
 
@@ -142,6 +142,6 @@ def launch_scan(
         *q_rows, *k_rows, *v_rows, *g_rows, *beta_rows, A, dt_bias, initial_state, final, o, *bounds,
         HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
         NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
-        num_warps=step_warps(card, key_dim), num_stages=1,
+        num_warps=rescan_warps(card, key_dim), num_stages=1,
     )  # fmt: skip
     return o, final

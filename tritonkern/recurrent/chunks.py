@@ -37,22 +37,16 @@ def running_decay(log_decay: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def fade_between(decay: tl.tensor, residue: tl.tensor) -> tl.tensor:
-    """[j, i]: the part of token j that is left at token i. It needs `causal`. `residue` may be None."""
+def fade_between(decay: tl.tensor, residue: tl.tensor, LEAN: tl.constexpr = False) -> tl.tensor:
+    """[j, i]: the part of token j that is left at token i, or 0 if i comes first. `residue` may be None."""
+    token = tl.arange(0, decay.shape[0])
     exponent = decay[None, :] - decay[:, None]
     if residue is not None:
         exponent += residue[None, :] - residue[:, None]
-    return tl.exp2(exponent)
-
-
-@triton.jit
-def causal(x: tl.tensor, LEAN: tl.constexpr = False) -> tl.tensor:
-    """x [j, i], with 0 wherever token i comes before token j. A select, unlike a product, also removes NaN."""
-    token = tl.arange(0, x.shape[0])
     j, i = token[:, None], token[None, :]
     # Both say j <= i. In Hopper's layout LEAN's left side is one register for each thread, and its right constants.
     is_past = (i & 6) - (j & ~8) >= (j & 8) - (i & ~6) if LEAN else j <= i
-    return tl.where(is_past, x, 0.0)
+    return tl.exp2(tl.where(is_past, exponent, -float("inf")))
 
 
 @triton.jit

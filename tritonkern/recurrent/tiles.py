@@ -58,3 +58,8 @@ def matrix_options(card: Card) -> dict[str, int]:
 def step_warps(card: Card, keys: int) -> int:
     """A thread holds 32 values of the state. The batch plays no part, because the warps fix the order of each sum."""
     return max(ceil_pow2(keys) // card.wave, 1)
+
+
+def rescan_warps(card: Card, keys: int) -> int:
+    """Half as many as a step has. A rescan rarely finds work, and small programs start and end sooner."""
+    return max(step_warps(card, keys) // 2, 1)

@@ -20,7 +20,7 @@ from tritonkern.recurrent.blocks import (
     store_tokens,
     token_blocks,
 )
-from tritonkern.recurrent.chunks import causal, chained, fade_between, product, running_decay, spare_buffer
+from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay, spare_buffer
 from tritonkern.recurrent.rescan import rescan_grid
 from tritonkern.recurrent.sequences import (
     count_packed,
@@ -32,7 +32,7 @@ from tritonkern.recurrent.sequences import (
     token_rows,
 )
 from tritonkern.recurrent.state import advance_state, inner_products, load_keys, load_state, store_state
-from tritonkern.recurrent.tiles import matrix_options, step_warps
+from tritonkern.recurrent.tiles import matrix_options, rescan_warps
 from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
 from tritonkern.runtime.primitives import activate, await_inputs
 from tritonkern.ssd import tiles
@@ -149,7 +149,7 @@ def ssd_scan_kernel(
             else:
                 mix = load_scratch(scores, chunk * GROUPS + group, CHUNK, CHUNK)
             if not EARLY:
-                mix = causal(mix * (fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]))
+                mix *= fade_between(decay, residue if OPERAND.is_fp32() else None) * step[:, None]
             out = inner_products(state, queries, OPERAND) * (fade if EARLY else tl.exp2(decay))[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
@@ -157,7 +157,7 @@ def ssd_scan_kernel(
                 # The matrix units update the state while the scores are weighed. They finish before the next product.
                 state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
                 decay, step = tl.split(load_scratch(gate_blocks, 2 * place, 2, CHUNK).T)
-                mix = causal(mix * (fade_between(decay, None) * step[:, None]), LEAN=True)
+                mix *= fade_between(decay, None, LEAN=True) * step[:, None]
                 spare_buffer(keys + queries)
             out = product(values, mix, out, OPERAND)
             weighted, out = chained(weighted, out), out.T
@@ -244,6 +244,6 @@ def launch_scan(
         *x_rows, *dt_rows, *B_rows, *C_rows, *z_rows, *skip_arguments(D), A, dt_bias, initial_state, final, y,
         *bounds, *dt_limit,
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
-        SOFTPLUS=dt_softplus, num_warps=step_warps(card, state_dim), num_stages=1,
+        SOFTPLUS=dt_softplus, num_warps=rescan_warps(card, state_dim), num_stages=1,
     )  # fmt: skip
     return y, final

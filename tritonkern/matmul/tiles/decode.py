@@ -128,6 +128,9 @@ def decode_choice(card: Card, product: Product, stream_k: bool | None, layout: L
     tile = Tile(tokens, rows, slices * STRAND, slices, stages, resident=4, slices=slices)
     if hopper and not product.experts:
         tile = _with_prefetching(card, product, layout, tile)
-    if card.family == "rdna" and (layout.kind == "grid" or (product.experts and layout.name == "F32")):  # slices spill
+    has_tail = product.columns % tile.depth != 0
+    if card.family == "rdna" and (
+        layout.kind == "grid" or (layout.kind == "float" and (product.experts or has_tail))
+    ):  # slices spill
         tile = Tile(tokens, 64, 128, 4, 1, resident=4, run=1)
     return tile, Split(parts=parts if parts > 1 else 0)
