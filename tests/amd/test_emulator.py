@@ -143,6 +143,8 @@ def test_add(card, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("size", [16, 32])
 def test_product(card, dtype, size):
+    if size == 32 and card.card.family == "rdna":
+        pytest.skip("WMMA has one size")
     assert run_product(card, dtype, matrix_instr_nonkdim=size)
     assert any(each.name.startswith(("v_mfma", "v_wmma")) for each in card.runs[0].program.kernel.instructions)
     assert not findings(card)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.amd.emulator.errors import FaultError
 from tritonkern.proving.cases import QUICK, REAL
 from tritonkern.proving.op_checks import all_cases, check_case
 from tritonkern.proving.report import PASS
@@ -48,5 +49,12 @@ def test_at_the_sizes_of_real_models_nothing_spills_and_every_load_is_waited_for
     launches = [
         (case.label, each) for case in all_cases(torch.device("meta"), REAL) for each in case.launches(emulator.card)
     ]
-    spills = [(label, launch.kernel.__name__, emulator.load(launch)[0].spills) for label, launch in launches]
-    assert not (spilling := [each for each in spills if each[2]]), str(spilling)
+    faults = []
+    for label, launch in launches:
+        try:
+            if spills := emulator.load(launch)[0].spills:
+                faults.append(f"{launch.kernel.__name__}: {spills} registers spill, in {label}")
+        except FaultError as error:
+            faults.append(f"{error}, in {label}")
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
