@@ -69,7 +69,7 @@ def emulator(request):
 @pytest.fixture
 def tiles_of(request):
     """`with tiles_of(arch):` gives the interpreter another card's tiles. A GPU, real or emulated, keeps its own."""
-    from tritonkern.runtime.card import CARDS
+    from tritonkern.runtime.device import KNOWN_DEVICES
     from tritonkern.runtime.launch import redirecting
 
     def interpret(launch):
@@ -77,7 +77,7 @@ def tiles_of(request):
             launch.kernel[launch.grid](*launch.args, **launch.options)
 
     is_compiled = request.config.getoption("--gpu") or request.config.getoption("--emulate")
-    return lambda arch: nullcontext() if is_compiled else redirecting(CARDS[arch], interpret)
+    return lambda arch: nullcontext() if is_compiled else redirecting(KNOWN_DEVICES[arch], interpret)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import tritonkern
 
 
 def kernels_of_the_package():
-    """The functions that call `await_inputs` before any load of their own."""
+    """The functions that call `pdl_wait` before any load of their own."""
     for path in Path(tritonkern.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.FunctionDef):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.model.variants import MODELS
-from tritonkern.timing.synthetic import write_gguf
+from tests.models import MODELS
+from tritonkern.synthetic.model import write_gguf
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

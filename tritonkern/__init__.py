@@ -12,7 +12,7 @@ else:
     from tritonkern.compat.transformers import patch_transformers
     from tritonkern.delta import delta_scan, delta_step
     from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
-    from tritonkern.matmul import Experts, matmul, moe_block, moe_matmul
+    from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
     from tritonkern.modules import (
         QuantEmbedding,
         QuantExperts,
@@ -22,19 +22,19 @@ else:
         quantize_,
         save_quantized,
     )
-    from tritonkern.mtp import verify_drafts
     from tritonkern.quant import QuantWeight, dequantize, embed
+    from tritonkern.sampling import verify_drafts
     from tritonkern.ssd import ssd_scan, ssd_step
 
 if TYPE_CHECKING:
-    from tritonkern.model.generation import Generation
+    from tritonkern.engine.generation import Generation
     from tritonkern.model.loading import load
     from tritonkern.model.model import Conversation, Model
 
 # These load at their first use, so a user of the kernels imports no tokenizer and no model.
 _LAZY = {
     "Conversation": "model.model",
-    "Generation": "model.generation",
+    "Generation": "engine.generation",
     "Model": "model.model",
     "load": "model.loading",
 }

@@ -20,13 +20,13 @@ from tqdm import tqdm
 from bench.operations import products, recurrences, shapes
 from bench.operations.measuring import Case, Ceilings, graph_seconds, measure_ceilings, plain_seconds
 from bench.peers.ggml import Ggml
-from tritonkern.runtime.card import describe
 from tritonkern.runtime.compiling import load_ahead
+from tritonkern.runtime.device import device_props
 from tritonkern.runtime.discovery import choose_device
 from tritonkern.runtime.display import markdown_table
 from tritonkern.runtime.launch import recording
 from tritonkern.runtime.writing import check_output, json_kind, write_text
-from tritonkern.timing.check import CheckError
+from tritonkern.timing.block_check import CheckError
 from tritonkern.tools.options import add_device, positive, say
 
 FORMAT_VERSION = 1
@@ -72,11 +72,11 @@ def _cases(options: argparse.Namespace, llama: Ggml | None) -> Iterator[Case]:
 
 
 def _compile_ahead(options: argparse.Namespace) -> None:
-    card = describe(options.device)
-    with recording(card) as launches:
+    props = device_props(options.device)
+    with recording(props) as launches:
         for case in _cases(argparse.Namespace(**vars(options) | {"device": torch.device("meta")}), None):
             case.run(0)
-    load_ahead(launches, card)
+    load_ahead(launches, props)
 
 
 def _measure(case: Case, ceilings: Ceilings, options: argparse.Namespace) -> Row:

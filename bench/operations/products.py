@@ -11,13 +11,13 @@ import tritonkern as tk
 from bench.operations import shapes
 from bench.operations.measuring import Case
 from bench.peers.ggml import Ggml
-from tritonkern.matmul.tiles import DECODE_TOKENS
+from tritonkern.mmq.tiles import DECODE_TOKENS
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.formats import format_of
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.launch import ceil_div
-from tritonkern.timing.weights import random_blocks
+from tritonkern.synthetic.weights import random_blocks
 
 # Calls rotate through this many bytes of weights, which is three times an H100's cache.
 ROTATED_BYTES = 150 << 20

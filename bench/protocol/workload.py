@@ -19,7 +19,7 @@ from bench.protocol.spec import Case, Model, Recipe, Record, read_spec
 PIN = re.compile(r"""^([ \t]*["']?manifest_sha256["']?[ \t]*=[ \t]*["'])\w*(["'])""", re.MULTILINE)
 MANIFEST = writing.json_kind("manifest", lambda fields: fields.keys() == {"format", "models"})
 MAKE_MODEL = """import json, sys
-from tritonkern.timing.synthetic import synthetic_model, write_gguf
+from tritonkern.synthetic.model import synthetic_model, write_gguf
 write_gguf(synthetic_model(**json.loads(sys.argv[1])), sys.argv[2])"""
 
 
@@ -86,9 +86,9 @@ def pin_files(name: str, model: Model, frozen: FrozenModel, folder: Path, scratc
 
 
 def _freeze_model(model: Model, cases: dict[str, Case], folder: Path) -> FrozenModel:
-    from tritonkern.model.file import open_model
-    from tritonkern.model.tokenizer import Tokenizer
-    from tritonkern.timing.synthetic import synthetic_model
+    from tritonkern.files.model_file import open_model
+    from tritonkern.synthetic.model import synthetic_model
+    from tritonkern.text.tokenizer import Tokenizer
 
     paths = parts(locate(folder, model.path)) if model.path else []
     file = synthetic_model(**model.synthetic.model_dump()) if model.synthetic else open_model(paths[0])

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from tests.amd.emulator.machine import Outcome, Program
 from tests.amd.emulator.memory import Region
-from tritonkern.proving.machine_code import spilled_registers
-from tritonkern.runtime.card import Card
 from tritonkern.runtime.compiling import compile_launch, variant
+from tritonkern.runtime.device import DeviceProps
+from tritonkern.runtime.lang.common import INTERPRETED
 from tritonkern.runtime.launch import Launch, redirecting
-from tritonkern.runtime.primitives import INTERPRETED
+from tritonkern.validation.inspect.machine_code import spilled_registers
 
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _decoded = lru_cache(128)(Program)
@@ -35,7 +35,7 @@ class Binary(NamedTuple):
     spills: int
 
 
-_binaries: dict[tuple[Card, Hashable], Binary] = {}
+_binaries: dict[tuple[DeviceProps, Hashable], Binary] = {}
 
 
 class Run(NamedTuple):
@@ -44,10 +44,10 @@ class Run(NamedTuple):
     outcome: Outcome
 
 
-def _compiled(launch: Launch, card: Card) -> Binary:
-    key = card, variant(launch, card)
+def _compiled(launch: Launch, props: DeviceProps) -> Binary:
+    key = props, variant(launch, props)
     if key not in _binaries:
-        kernel = compile_launch(launch, card)
+        kernel = compile_launch(launch, props)
         sizes = kernel.metadata.num_warps, kernel.metadata.shared, spilled_registers(kernel)
         _binaries[key] = Binary(kernel.asm["amdgcn"], kernel.src.signature, *sizes)
     return _binaries[key]
@@ -79,7 +79,7 @@ def _flattened(name: str, kind: Any, value: Any) -> Iterator[Region | bytes]:
 class Device:
     """`edit` may change a kernel's assembly before it runs, to plant a fault. `seconds` says where the time went."""
 
-    card: Card
+    props: DeviceProps
     races: bool = True
     edit: Callable[[str], str] = str
     runs: list[Run] = field(default_factory=list)
@@ -89,7 +89,7 @@ class Device:
     def active(self) -> Iterator["Device"]:
         if INTERPRETED:
             raise RuntimeError("the emulator needs compiled kernels: unset TRITON_INTERPRET")
-        with redirecting(self.card, self.run):
+        with redirecting(self.props, self.run):
             yield self
 
     def findings(self) -> list[str]:
@@ -110,7 +110,7 @@ class Device:
     def load(self, launch: Launch) -> tuple[Binary, Program]:
         """Compiles and decodes, which checks the waits. The launch may hold meta tensors."""
         with self._timing("compiling"):
-            binary = _compiled(launch, self.card)
+            binary = _compiled(launch, self.props)
         with self._timing("decoding"):
             return binary, _decoded(self.edit(binary.assembly))
 

@@ -8,22 +8,22 @@ import triton
 
 from tests.amd.device import Device
 from tests.kernels import kernels_of_the_package
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 
 # The folders of tests/ that run when no path is given.
-KERNEL_TESTS = ("amd", "delta", "layers", "matmul", "mtp", "quant", "recurrent", "ssd")
+KERNEL_TESTS = ("amd", "attention", "delta", "layers", "mmq", "quant", "recurrent", "sampling", "ssd")
 
 
 class Emulation:
     def __init__(self, arch):
-        self.device, self.launches, self.seconds = Device(CARDS[arch]), Counter(), Counter()
+        self.device, self.launches, self.seconds = Device(KNOWN_DEVICES[arch]), Counter(), Counter()
         self.left_out = []
 
     def pytest_sessionstart(self):
         gc.set_threshold(200_000)  # decoding makes so many closures that collecting took most of its time
 
     def pytest_report_header(self):
-        return f"emulating {self.device.card.arch}, with Triton {triton.__version__}"
+        return f"emulating {self.device.props.arch}, with Triton {triton.__version__}"
 
     def pytest_ignore_collect(self, collection_path, config):
         is_default = config.args_source is pytest.Config.ArgsSource.TESTPATHS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonkern as tk
-from tests.matmul.cases import check_dense, random_ids, weight
+from tests.mmq.cases import check_dense, random_ids, weight
 
 pytestmark = pytest.mark.emulated
 sample = pytest.mark.sample

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.model.variants import TOKENS, load_quickly, smallest_nemotron, smallest_qwen
+from tests.models import TOKENS, load_quickly, smallest_nemotron, smallest_qwen
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
 pytestmark = pytest.mark.emulated

@@ -15,13 +15,13 @@ pytestmark = [pytest.mark.emulated, pytest.mark.sample]
 
 
 @pytest.fixture
-def card(emulator):
+def props(emulator):
     """Another device, whose findings do not fail the test."""
-    return Device(emulator.card, seconds=emulator.seconds)
+    return Device(emulator.props, seconds=emulator.seconds)
 
 
-def findings(card):
-    return " ".join(card.findings())
+def findings(props):
+    return " ".join(props.findings())
 
 
 def without(pattern, count=0):
@@ -118,78 +118,81 @@ def last_arrival(x, partials, arrivals, out, ORDER: tl.constexpr, LAST: tl.const
         tl.store(arrivals, 0)
 
 
-def run_last_arrival(card, order="acq_rel", last=3):
+def run_last_arrival(props, order="acq_rel", last=3):
     x, arrivals, out = torch.randint(100, (4, 512)).float(), torch.zeros(1, dtype=torch.int32), torch.empty(512)
-    card.start(last_arrival, (4,), x, torch.empty(4, 512), arrivals, out, ORDER=order, LAST=last)
+    props.start(last_arrival, (4,), x, torch.empty(4, 512), arrivals, out, ORDER=order, LAST=last)
     return torch.equal(out, 2 * x.sum(0)) and not arrivals.item()
 
 
-def run_product(card, dtype=torch.float16, **options):
+def run_product(props, dtype=torch.float16, **options):
     """Whether it gives the right integers. gfx11 comes only near them."""
     a, b = (torch.randint(-100, 100, (64, 64)).to(dtype) for _ in range(2))
     out = torch.zeros(64, 64, dtype=torch.int32 if dtype == torch.int8 else torch.float32)
-    card.start(product, (1,), a, b, out, SIZE=64, **options)
+    props.start(product, (1,), a, b, out, SIZE=64, **options)
     return torch.allclose(out.double(), a.double() @ b.double(), rtol=0, atol=0.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64])
-def test_add(card, dtype):
+def test_add(props, dtype):
     x, y, out = ((100 * torch.randn(1000)).to(dtype) for _ in range(3))
-    card.start(add, (4,), x, y, out, 1000, BLOCK=256)
+    props.start(add, (4,), x, y, out, 1000, BLOCK=256)
     assert torch.equal(out, x + y)
-    assert not findings(card)
+    assert not findings(props)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("size", [16, 32])
-def test_product(card, dtype, size):
-    if size == 32 and card.card.family == "rdna":
+def test_product(props, dtype, size):
+    if size == 32 and props.props.family == "rdna":
         pytest.skip("WMMA has one size")
-    assert run_product(card, dtype, matrix_instr_nonkdim=size)
-    assert any(each.name.startswith(("v_mfma", "v_wmma")) for each in card.runs[0].program.kernel.instructions)
-    assert not findings(card)
+    assert run_product(props, dtype, matrix_instr_nonkdim=size)
+    assert any(each.name.startswith(("v_mfma", "v_wmma")) for each in props.runs[0].program.kernel.instructions)
+    assert not findings(props)
 
 
-def test_registers_that_spill_keep_their_values_and_are_found(card):
-    x, out = torch.arange(256 * card.card.wave).int().view(256, -1), torch.zeros(256, card.card.wave).int()
-    card.start(copy_at_once, (1,), x, out, ROWS=256, LANES=card.card.wave, num_warps=1, waves_per_eu=4)
+def test_registers_that_spill_keep_their_values_and_are_found(props):
+    x, out = (
+        torch.arange(256 * props.props.warp_size).int().view(256, -1),
+        torch.zeros(256, props.props.warp_size).int(),
+    )
+    props.start(copy_at_once, (1,), x, out, ROWS=256, LANES=props.props.warp_size, num_warps=1, waves_per_eu=4)
     assert torch.equal(out, x)
-    assert "registers spill" in findings(card)
+    assert "registers spill" in findings(props)
 
 
-def test_reductions_and_scans(card):
+def test_reductions_and_scans(props):
     x, out = torch.randn(3, 1024), torch.zeros(3, 1024)
-    card.start(row_functions, (3,), x, out, SIZE=1024)
+    props.start(row_functions, (3,), x, out, SIZE=1024)
     torch.testing.assert_close(out, x.softmax(1).cumsum(1) + x.argmax(1, True), rtol=1e-6, atol=1e-6)
-    assert not findings(card)
+    assert not findings(props)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_integers(card, dtype):
+def test_integers(props, dtype):
     most = torch.iinfo(dtype).max
     x, y, out = (torch.randint(-most, most, (256,), dtype=dtype) for _ in range(3))
     y = y >> torch.randint(30, (256,), dtype=dtype) | 1
-    card.start(integers, (1,), x, y, out, SIZE=256)
+    props.start(integers, (1,), x, y, out, SIZE=256)
     assert torch.equal(out, x.div(y, rounding_mode="trunc") + x.fmod(y) * 3 + (x >> (y & 7)) + x.minimum(y) * x)
 
 
-def test_workgroups_that_part_ways(card):
+def test_workgroups_that_part_ways(props):
     out, totals = torch.zeros(6, 512, dtype=torch.int32), [0]
-    card.start(uneven_loops, (6,), out, SIZE=512)
+    props.start(uneven_loops, (6,), out, SIZE=512)
     for turn in range(5):
         totals.append(totals[-1] + (512 * totals[-1] + sum(range(512)) * turn) % 7)
     assert out.tolist() == [[total] * 512 for total in totals]
-    assert not findings(card)
+    assert not findings(props)
 
 
-def test_an_overrun_of_one_element_faults(card):
+def test_an_overrun_of_one_element_faults(props):
     with pytest.raises(FaultError, match="of out, which has 3996"):
-        card.start(add, (4,), torch.ones(1000), torch.ones(1000), torch.ones(1000)[:999], 1000, BLOCK=256)
+        props.start(add, (4,), torch.ones(1000), torch.ones(1000), torch.ones(1000)[:999], 1000, BLOCK=256)
 
 
-def test_a_race_between_workgroups_is_found(card):
-    card.start(increment, (2,), torch.zeros(1))
-    assert "global (x) race" in findings(card)
+def test_a_race_between_workgroups_is_found(props):
+    props.start(increment, (2,), torch.zeros(1))
+    assert "global (x) race" in findings(props)
 
 
 @pytest.mark.xfail(strict=True, raises=pytest.fail.Exception, reason="the race must fail this test")
@@ -197,117 +200,117 @@ def test_a_finding_fails_its_test(emulator):
     emulator.start(increment, (2,), torch.zeros(1))
 
 
-def test_a_kernel_sees_the_target_that_it_is_compiled_for(card):
+def test_a_kernel_sees_the_target_that_it_is_compiled_for(props):
     out, before = torch.zeros(1).int(), current_target()
-    card.start(store_is_hip, (1,), out)
+    props.start(store_is_hip, (1,), out)
     assert out.item() == 1
     assert current_target() == before
 
 
-def test_an_access_before_a_buffer_is_found(card):
+def test_an_access_before_a_buffer_is_found(props):
     """The hardware drops it, and gives zeros."""
-    card.edit = lambda text: re.sub(r"(buffer_load\w+ [^,]+, (v\d+), .*)", r"v_mov_b32 \2, -64\n\1", text, count=1)
-    card.start(copy_at_once, (1,), torch.ones(256), torch.ones(256), ROWS=1, LANES=256)
-    assert "drops an access that was not masked" in findings(card)
+    props.edit = lambda text: re.sub(r"(buffer_load\w+ [^,]+, (v\d+), .*)", r"v_mov_b32 \2, -64\n\1", text, count=1)
+    props.start(copy_at_once, (1,), torch.ones(256), torch.ones(256), ROWS=1, LANES=256)
+    assert "drops an access that was not masked" in findings(props)
 
 
-def test_a_misaligned_lds_access_is_found(card):
-    card.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 2\nds_store_b32 v0, v0\ns_endpgm")
-    run_product(card)
-    assert "misaligned LDS" in findings(card)
+def test_a_misaligned_lds_access_is_found(props):
+    props.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 2\nds_store_b32 v0, v0\ns_endpgm")
+    run_product(props)
+    assert "misaligned LDS" in findings(props)
 
 
-def test_an_access_past_the_lds_faults(card):
-    card.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 0xfffc\nds_store_b32 v0, v0\ns_endpgm")
+def test_an_access_past_the_lds_faults(props):
+    props.edit = lambda text: text.replace("s_endpgm", "v_mov_b32 v0, 0xfffc\nds_store_b32 v0, v0\ns_endpgm")
     with pytest.raises(FaultError, match="touches LDS up to byte 65536"):
-        run_product(card)
+        run_product(props)
 
 
 @pytest.mark.parametrize(
     ("line", "finding"), [(r"v_mbcnt_lo_u32_b32 v\2, -1, 0", "halves"), ("s_mov_b32 exec_lo, 1", "inactive lanes")]
 )
-def test_misuse_of_wmma_is_found(card, line, finding):
-    if card.card.family != "rdna":
+def test_misuse_of_wmma_is_found(props, line, finding):
+    if props.props.family != "rdna":
         pytest.skip("this card has no WMMA")
-    card.edit = lambda text: re.sub(r"(v_wmma\S+ \S+ v\[(\d+):.*)", rf"{line}\n\1", text, count=1)
-    run_product(card)
-    assert finding in findings(card)
+    props.edit = lambda text: re.sub(r"(v_wmma\S+ \S+ v\[(\d+):.*)", rf"{line}\n\1", text, count=1)
+    run_product(props)
+    assert finding in findings(props)
 
 
-def test_a_hang_faults(card):
-    card.edit = lambda text: text.replace("s_endpgm", ".LBB9_9:\n" + 2000 * "s_nop 0\n" + "s_branch .LBB9_9")
+def test_a_hang_faults(props):
+    props.edit = lambda text: text.replace("s_endpgm", ".LBB9_9:\n" + 2000 * "s_nop 0\n" + "s_branch .LBB9_9")
     with pytest.raises(FaultError, match="seems to hang"):
-        card.start(increment, (1,), torch.zeros(1))
+        props.start(increment, (1,), torch.zeros(1))
 
 
-def test_a_missing_matrix_instruction_changes_the_result(card):
-    card.edit = without(r"v_(mfma|wmma)_.*", 1)
-    assert not run_product(card)
+def test_a_missing_matrix_instruction_changes_the_result(props):
+    props.edit = without(r"v_(mfma|wmma)_.*", 1)
+    assert not run_product(props)
 
 
-def test_a_missing_barrier_is_found(card):
-    card.edit = without("s_barrier")
-    run_product(card)
-    assert "LDS race" in findings(card)
+def test_a_missing_barrier_is_found(props):
+    props.edit = without("s_barrier")
+    run_product(props)
+    assert "LDS race" in findings(props)
 
 
-def test_a_missing_lds_store_is_found(card):
-    card.edit = without(r"ds_(write|store).*", 1)
-    assert not run_product(card)
-    assert "unwritten LDS" in findings(card)
+def test_a_missing_lds_store_is_found(props):
+    props.edit = without(r"ds_(write|store).*", 1)
+    assert not run_product(props)
+    assert "unwritten LDS" in findings(props)
 
 
 @pytest.mark.parametrize("line", ["v_sin_f32_e32 v0, v0", "v_add_f32_e64 v0, v0, v0 mul:2"])
-def test_what_is_not_modelled_is_refused(card, line):
-    card.edit = lambda text: text.replace("s_endpgm", f"{line}\ns_endpgm")
+def test_what_is_not_modelled_is_refused(props, line):
+    props.edit = lambda text: text.replace("s_endpgm", f"{line}\ns_endpgm")
     with pytest.raises(UnsupportedError):
-        run_product(card)
+        run_product(props)
 
 
-def test_an_access_in_a_gap_of_a_view_is_found(card):
-    card.start(add, (4,), torch.ones(2, 600)[:, :500], torch.ones(1000), torch.ones(1000), 1000, BLOCK=256)
-    assert "access in a gap of x" in findings(card)
+def test_an_access_in_a_gap_of_a_view_is_found(props):
+    props.start(add, (4,), torch.ones(2, 600)[:, :500], torch.ones(1000), torch.ones(1000), 1000, BLOCK=256)
+    assert "access in a gap of x" in findings(props)
 
 
 @pytest.mark.parametrize("fence", [True, False])
-def test_waves_that_exchange_through_global_memory_need_a_barrier(card, fence):
-    card.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=fence)
-    assert ("global (x) race" in findings(card)) != fence
+def test_waves_that_exchange_through_global_memory_need_a_barrier(props, fence):
+    props.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=fence)
+    assert ("global (x) race" in findings(props)) != fence
 
 
-def test_only_gfx11_must_wait_for_global_stores_before_a_barrier(card):
-    card.edit = lambda text: re.sub(r"s_waitcnt_vscnt.*", "s_nop 0", text)
-    card.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=True)
-    assert ("global (x) race" in findings(card)) == (card.card.family == "rdna")
+def test_only_gfx11_must_wait_for_global_stores_before_a_barrier(props):
+    props.edit = lambda text: re.sub(r"s_waitcnt_vscnt.*", "s_nop 0", text)
+    props.start(exchange, (1,), torch.zeros(256).int(), torch.zeros(256).int(), FENCE=True)
+    assert ("global (x) race" in findings(props)) == (props.props.family == "rdna")
 
 
 @pytest.mark.parametrize("counter", ["vmcnt", "lgkmcnt"])
-def test_a_missing_wait_faults(card, counter):
-    card.edit = without(rf"s_waitcnt {counter}.*")
+def test_a_missing_wait_faults(props, counter):
+    props.edit = without(rf"s_waitcnt {counter}.*")
     with pytest.raises(FaultError, match="does not wait for"):
-        run_product(card)
+        run_product(props)
 
 
-def test_a_wait_that_is_one_too_lax_faults(card):
-    card.edit = lambda text: re.sub(r"vmcnt\((\d+)\)", lambda wait: f"vmcnt({int(wait[1]) + 1})", text)
+def test_a_wait_that_is_one_too_lax_faults(props):
+    props.edit = lambda text: re.sub(r"vmcnt\((\d+)\)", lambda wait: f"vmcnt({int(wait[1]) + 1})", text)
     with pytest.raises(FaultError, match=r"does not wait for `(buffer|global)_load"):
-        run_product(card)
+        run_product(props)
 
 
-def test_subnormal_factors(card):
+def test_subnormal_factors(props):
     """MI200's matrix units flush float16's, and gfx11's keep them."""
     a, b, out = torch.full((64, 64), 2.0**-20).half(), torch.ones(64, 64).half(), torch.empty(64, 64)
-    card.start(product, (1,), a, b, out, SIZE=64)
-    assert out.unique().item() == {"gfx90a": 0, "gfx1151": 2.0**-14}[card.card.arch]
+    props.start(product, (1,), a, b, out, SIZE=64)
+    assert out.unique().item() == {"gfx90a": 0, "gfx1151": 2.0**-14}[props.props.arch]
 
 
-def test_the_sign_of_a_zero_product_matters_on_gfx11_alone(card):
+def test_the_sign_of_a_zero_product_matters_on_gfx11_alone(props):
     a, b, outs = torch.zeros(64, 64).half(), torch.ones(64, 64).half(), torch.empty(2, 64, 64)
     a[:, 0] = 1
     for out, sign in zip(outs, (1, -1), strict=True):
         b[1] = sign
-        card.start(product, (1,), a, b, out, SIZE=64)
-    assert [out.unique().item() for out in outs] == {"gfx90a": [1, 1], "gfx1151": [1, 1 - 2.0**-24]}[card.card.arch]
+        props.start(product, (1,), a, b, out, SIZE=64)
+    assert [out.unique().item() for out in outs] == {"gfx90a": [1, 1], "gfx1151": [1, 1 - 2.0**-24]}[props.props.arch]
 
 
 UPDATES = {
@@ -322,40 +325,40 @@ UPDATES = {
     [*((op, dtype) for op in UPDATES for dtype in (torch.int32, torch.int64)), ("add", torch.float32)],
     ids=str,
 )
-def test_atomics(card, op, dtype, returns):
+def test_atomics(props, op, dtype, returns):
     x, values, out = (torch.randint(-2, 3, (512,)).to(dtype) for _ in range(3))
     places, before = torch.randperm(512), x.clone()
-    card.start(update, (2,), x, places.int(), values, out, OP=op, RETURNS=returns)
+    props.start(update, (2,), x, places.int(), values, out, OP=op, RETURNS=returns)
     assert torch.equal(x[places], UPDATES[op](before[places], values))
     assert not returns or torch.equal(out, before[places])
-    assert not findings(card)
+    assert not findings(props)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
-def test_atomics_on_one_address_take_turns_and_do_not_race(card, dtype):
+def test_atomics_on_one_address_take_turns_and_do_not_race(props, dtype):
     x, out, places = torch.zeros(64, dtype=dtype), torch.zeros(512, dtype=dtype), torch.arange(512).int() % 64 // 2
-    card.start(update, (2,), x, places, torch.ones_like(out), out, OP="add", RETURNS=True)
+    props.start(update, (2,), x, places, torch.ones_like(out), out, OP="add", RETURNS=True)
     assert x.tolist() == [16] * 32 + [0] * 32
     assert sorted(out[places == 5].tolist()) == list(range(16))
-    assert not findings(card)
+    assert not findings(props)
 
 
-def test_an_atomic_races_with_a_plain_read(card):
+def test_an_atomic_races_with_a_plain_read(props):
     x = torch.zeros(512, dtype=torch.int32)
-    card.start(update, (2,), x, torch.arange(512).int().flip(0), x, x.clone(), OP="xchg", RETURNS=False)
-    assert "race: read against a write" in findings(card)
+    props.start(update, (2,), x, torch.arange(512).int().flip(0), x, x.clone(), OP="xchg", RETURNS=False)
+    assert "race: read against a write" in findings(props)
 
 
-def test_the_last_arrival_may_read_what_the_others_wrote(card):
-    assert run_last_arrival(card)
-    assert not findings(card)
+def test_the_last_arrival_may_read_what_the_others_wrote(props):
+    assert run_last_arrival(props)
+    assert not findings(props)
 
 
 @pytest.mark.parametrize("fault", ["relaxed", "release", "an earlier arrival", "no wait for stores"])
-def test_a_hand_over_that_is_not_ordered_is_found(card, fault):
+def test_a_hand_over_that_is_not_ordered_is_found(props, fault):
     """The sum is right here, since the programs run in step."""
     if fault == "no wait for stores":
-        card.edit = without(r"s_waitcnt_vscnt.*|s_waitcnt vmcnt\(0\).*(?=\s+(\.loc.*\s+)?\w+_atomic)")
+        props.edit = without(r"s_waitcnt_vscnt.*|s_waitcnt vmcnt\(0\).*(?=\s+(\.loc.*\s+)?\w+_atomic)")
     order = fault if fault in ("relaxed", "release") else "acq_rel"
-    assert run_last_arrival(card, order, last=2 if fault == "an earlier arrival" else 3)
-    assert "global (partials) race" in findings(card)
+    assert run_last_arrival(props, order, last=2 if fault == "an earlier arrival" else 3)
+    assert "global (partials) race" in findings(props)

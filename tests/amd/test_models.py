@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.model.variants import TOKENS, assert_logits_agree, load_quickly, smallest_nemotron, smallest_qwen
+from tests.models import TOKENS, assert_logits_agree, load_quickly, smallest_nemotron, smallest_qwen
 
 pytestmark = pytest.mark.emulated
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.amd.emulator.errors import FaultError
-from tritonkern.proving.cases import QUICK, REAL
-from tritonkern.proving.op_checks import all_cases, check_case
-from tritonkern.proving.report import PASS
+from tritonkern.validation.cases import QUICK, REAL
+from tritonkern.validation.check.op_checks import all_cases, check_case
+from tritonkern.validation.check.report import PASS
 
 pytestmark = pytest.mark.emulated
 
@@ -47,7 +47,7 @@ def test_case(cases, emulator, label):
 def test_at_the_sizes_of_real_models_nothing_spills_and_every_load_is_waited_for(emulator):
     """These are too large to run."""
     launches = [
-        (case.label, each) for case in all_cases(torch.device("meta"), REAL) for each in case.launches(emulator.card)
+        (case.label, each) for case in all_cases(torch.device("meta"), REAL) for each in case.launches(emulator.props)
     ]
     faults = []
     for label, launch in launches:

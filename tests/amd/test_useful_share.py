@@ -11,7 +11,7 @@ from tests.amd.useful_share import KINDS, measure, normal, q4
 def test_padding_and_lds_count_against_the_share(emulator):
     """Both batches take one tile of 16 tokens."""
     full, half = (
-        measure(emulator.card.arch, tokens * 64 * 1024, partial(tk.matmul, normal(tokens, 1024), q4(64, 1024)))
+        measure(emulator.props.arch, tokens * 64 * 1024, partial(tk.matmul, normal(tokens, 1024), q4(64, 1024)))
         for tokens in (16, 8)
     )
     assert (full["matrix"], half["matrix"]) == (1, 2)

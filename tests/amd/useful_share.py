@@ -18,10 +18,10 @@ from tabulate import tabulate
 import tritonkern as tk
 from tests.amd.device import Device
 from tests.amd.emulator.assembly import TARGETS
-from tritonkern.layers.attention import attention
-from tritonkern.proving.machine_code import RATES, matrix_cycles
-from tritonkern.runtime.card import CARDS
-from tritonkern.timing.weights import random_blocks
+from tritonkern.attention.ops import attention
+from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.synthetic.weights import random_blocks
+from tritonkern.validation.inspect.machine_code import RATES, matrix_cycles
 
 # A SIMD's part of the 128 bytes that LDS moves in a cycle.
 LDS_BYTES = {"gfx90a": 32, "gfx1151": 64}
@@ -34,7 +34,7 @@ def _lds_bytes(opcode: str) -> int:
 
 
 def executed_cycles(device: Device) -> Counter[str]:
-    arch, cycles = device.card.arch, Counter[str]()
+    arch, cycles = device.props.arch, Counter[str]()
     for run in device.runs:
         for instruction, count in zip(run.program.kernel.instructions, run.outcome.visits.tolist(), strict=True):
             if each := matrix_cycles(instruction.text, RATES[arch]):
@@ -42,13 +42,13 @@ def executed_cycles(device: Device) -> Counter[str]:
             elif instruction.name.startswith("v_"):
                 cycles["vector"] += count * RATES[arch].vector_cycles
             elif instruction.name.startswith("ds_"):
-                cycles["LDS"] += count * _lds_bytes(instruction.name) * device.card.wave // LDS_BYTES[arch]
+                cycles["LDS"] += count * _lds_bytes(instruction.name) * device.props.warp_size // LDS_BYTES[arch]
     return cycles
 
 
 def measure(arch: str, products: int, call: Callable[[], object]) -> dict[str, float]:
     """The useful share of a call that needs so many multiply-adds, and the cycles of each kind for a needed one."""
-    with Device(CARDS[arch], races=False).active() as device:
+    with Device(KNOWN_DEVICES[arch], races=False).active() as device:
         call()
     cycles, needed = executed_cycles(device), products / RATES[arch].products[16]
     return {"useful share": needed / cycles.total()} | {kind: cycles[kind] / needed for kind in KINDS}

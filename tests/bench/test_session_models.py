@@ -14,7 +14,7 @@ from bench.protocol.torch_engines import Tritonkern
 from bench.protocol.workload import freeze, read_manifest, sha256
 from tests.bench.sessions import SAMPLES, Bench
 from tests.disks import full_disk
-from tritonkern.timing.synthetic import synthetic_model, write_gguf
+from tritonkern.synthetic.model import synthetic_model, write_gguf
 
 pytestmark = pytest.mark.usefixtures("references")
 PROMPT = [5, 6, 7, 8, 9]

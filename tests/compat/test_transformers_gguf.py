@@ -9,8 +9,8 @@ from tritonkern.compat.transformers import patch_transformers
 from tritonkern.compat.transformers_gguf import PackedEmbedding, PackedLinear
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.quant import dequantize
-from tritonkern.timing.synthetic import synthetic_model, write_gguf
-from tritonkern.timing.weights import random_blocks
+from tritonkern.synthetic.model import synthetic_model, write_gguf
+from tritonkern.synthetic.weights import random_blocks
 
 transformers = pytest.importorskip("transformers")
 layers = pytest.importorskip("transformers.integrations.gguf.utils")

@@ -9,7 +9,7 @@ from tritonkern.compat import vllm_gguf as ops
 from tritonkern.ref import matmul as reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.quant import dequantize
-from tritonkern.timing.weights import random_blocks
+from tritonkern.synthetic.weights import random_blocks
 
 TYPE, ROWS, COLUMNS = int(Type.Q4_K), 40, 256
 LIMIT = TOLERANCES["matmul"][torch.float16]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.model.variants import load_quickly, resized
+from tests.models import load_quickly, resized
 from tritonkern.runtime.errors import TooLargeError
 
 pytestmark = pytest.mark.usefixtures("references")

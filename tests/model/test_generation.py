@@ -7,11 +7,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from gguf.vocab import bytes_to_unicode
 
-from tests.model.variants import MODELS, TOKENS, edited, load_quickly, smallest_qwen
-from tritonkern.model.tokenizer import Tokenizer
+from tests.models import MODELS, TOKENS, edited, load_quickly, smallest_qwen
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError, UnsupportedError
-from tritonkern.timing.synthetic import write_gguf
+from tritonkern.synthetic.model import write_gguf
+from tritonkern.text.tokenizer import Tokenizer
 
 PROMPT = TOKENS[:9]
 

@@ -10,7 +10,7 @@ from torch import nn
 from tritonkern.modules import QuantEmbedding, QuantExperts, QuantLinear, quantize_
 from tritonkern.quant import QuantWeight, dequantize
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
-from tritonkern.timing.weights import random_blocks
+from tritonkern.synthetic.weights import random_blocks
 
 LIMIT = TOLERANCES["matmul"][torch.float32]
 

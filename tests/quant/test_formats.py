@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from tritonkern.quant import QuantWeight, dequantize, embed, packing
 from tritonkern.ref import quant as ref
 from tritonkern.ref.formats import FORMATS
-from tritonkern.timing.weights import random_blocks
+from tritonkern.synthetic.weights import random_blocks
 
 every_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 

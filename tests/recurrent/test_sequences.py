@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.recurrent.cases import CONV, DELTA, DTYPES, OPS, SSD, bounds, is_per_token, name_of, take
 from tritonkern.ref.accuracy import relative_error
-from tritonkern.runtime.launch import card_at
+from tritonkern.runtime.launch import props_at
 
 BF16 = torch.bfloat16
 every_op = pytest.mark.parametrize("op", OPS, ids=name_of)
@@ -130,7 +130,7 @@ def test_fp16_with_a_state_beyond_its_range(device, op):
 def test_the_tiles_of_each_card(device, tiles_of, op, arch, dtype):
     sizes = {"state_dim": 128} if op is SSD else {"key_dim": 128}
     with tiles_of(arch):
-        if card_at(device).arch != arch:
+        if props_at(device).arch != arch:
             pytest.skip("a card runs only its own tiles")
         op.check(packed_inputs(op, device, dtype, [37, 3], **sizes))
         if (arch, dtype) == ("sm_90", BF16):

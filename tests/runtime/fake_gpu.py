@@ -13,8 +13,8 @@ from tritonkern.runtime.compiling import target_of
 class Driver:
     """As much of a Triton driver as compiling needs."""
 
-    def __init__(self, card):
-        self.card, self.device, self.stream = card, 0, 7
+    def __init__(self, props):
+        self.props, self.device, self.stream = props, 0, 7
 
     def get_current_device(self):
         return self.device
@@ -23,14 +23,14 @@ class Driver:
         return device, self.stream
 
     def get_current_target(self):
-        return target_of(self.card)
+        return target_of(self.props)
 
 
 class FakeGpu(Driver):
     """`started` holds what each launcher was given: grid, stream, code and metadata, and then the arguments."""
 
-    def __init__(self, card, monkeypatch):
-        super().__init__(card)
+    def __init__(self, props, monkeypatch):
+        super().__init__(props)
         self.started = []
         monkeypatch.setattr(driver, "_active", self)
         monkeypatch.setattr(triton.compiler, "compile", self.compile)

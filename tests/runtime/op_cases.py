@@ -4,17 +4,17 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.recurrent.cases import CONV, DELTA, SSD, bounds
+from tritonkern.attention.ops import attention
+from tritonkern.attention.rope import Rope, rope_and_store
 from tritonkern.compat import causal_conv1d, mamba_ssm, vllm_gguf
 from tritonkern.layers.activations import ffn_activation
-from tritonkern.layers.attention import attention
 from tritonkern.layers.norms import add_rms_norm, gated_group_norm
-from tritonkern.layers.rope import Rope, rope_and_store
 from tritonkern.layers.router import choose_experts
-from tritonkern.matmul import Experts, matmul, moe_block, moe_matmul
-from tritonkern.mtp import verify_drafts
-from tritonkern.mtp.commit import commit_tokens
+from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
 from tritonkern.quant import QuantWeight, embed
-from tritonkern.timing.weights import random_blocks
+from tritonkern.sampling import verify_drafts
+from tritonkern.sampling.commit import commit_tokens
+from tritonkern.synthetic.weights import random_blocks
 
 CASES = {}
 

@@ -3,9 +3,9 @@ from triton.runtime import driver
 
 from tests.processes import run_without_interpreter
 from tests.runtime.fake_gpu import Driver
-from tritonkern.layers.rope import rope_and_store
+from tritonkern.attention.rope import rope_and_store
 from tritonkern.runtime import compiling
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.launch import recording
 
 
@@ -17,13 +17,13 @@ def test_workers_are_forked_only_for_what_the_disk_cache_lacks(tmp_path):
 
 
 if __name__ == "__main__":
-    card, forked, precompile = CARDS["gfx90a"], [], compiling.precompile
-    compiling.precompile = lambda launches, card: forked.append(len(launches)) or precompile(launches, card)
-    with recording(card) as launches:
+    props, forked, precompile = KNOWN_DEVICES["gfx90a"], [], compiling.precompile
+    compiling.precompile = lambda launches, props: forked.append(len(launches)) or precompile(launches, props)
+    with recording(props) as launches:
         for heads in (1, 2, 4):
             x, index = torch.empty(1, heads, heads, 32, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
             rope_and_store(x, x, x, x, x, index, index, None)
-    driver.set_active(Driver(card))
-    kernels = list(compiling.compile_all(launches, card))
-    assert [kernel.hash for kernel in kernels] == [compiling.compile_launch(each, card).hash for each in launches]
+    driver.set_active(Driver(props))
+    kernels = list(compiling.compile_all(launches, props))
+    assert [kernel.hash for kernel in kernels] == [compiling.compile_launch(each, props).hash for each in launches]
     print(len({kernel.hash for kernel in kernels}), forked)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tritonkern.runtime import discovery
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.discovery import choose_device, choose_devices, free_bytes, memory_advice, wider_choices
 from tritonkern.runtime.errors import DeviceError
 
@@ -52,7 +52,7 @@ class Machine:
         self.cuda(
             get_device_properties=SimpleNamespace(is_integrated=0, pci_domain_id=0, pci_bus_id=0xC5, pci_device_id=0)
         )
-        self.patch(discovery, "describe", lambda gpu: CARDS[arches[gpu.index]])
+        self.patch(discovery, "device_props", lambda gpu: KNOWN_DEVICES[arches[gpu.index]])
         self.patch(torch, "ones", lambda *_, device: None)
 
     def memory(self, host, available, vram=0, gtt=0, gtt_used=0, hip=(0, 0)):

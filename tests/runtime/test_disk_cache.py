@@ -5,9 +5,9 @@ import os
 import torch
 
 from tests.processes import run_without_interpreter
-from tritonkern.proving.cases import TINY
-from tritonkern.proving.op_checks import all_cases
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.validation.cases import TINY
+from tritonkern.validation.check.op_checks import all_cases
 
 
 def test_a_kernel_s_key_does_not_depend_on_the_kernels_used_before_it():
@@ -19,5 +19,5 @@ def test_a_kernel_s_key_does_not_depend_on_the_kernels_used_before_it():
 
 if __name__ == "__main__":
     cases = list(all_cases(torch.device("meta"), TINY, False))[:: int(os.environ["STEP"])]
-    kernels = [launch.kernel for case in cases for launch in case.launches(CARDS["gfx90a"])]
+    kernels = [launch.kernel for case in cases for launch in case.launches(KNOWN_DEVICES["gfx90a"])]
     print(sorted({(kernel.__name__, kernel.cache_key) for kernel in kernels}))

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.runtime.fake_gpu import FakeGpu
 from tests.runtime.op_cases import CASES
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.launch import recording
 from tritonkern.runtime.starting import start
 
@@ -21,7 +21,7 @@ ARCHES = ["sm_90", "gfx90a"]
 
 @pytest.fixture(params=ARCHES)
 def gpu(request, monkeypatch):
-    return FakeGpu(CARDS[request.param], monkeypatch)
+    return FakeGpu(KNOWN_DEVICES[request.param], monkeypatch)
 
 
 def example(first, second: int, third, SIZE: tl.constexpr, MODE: tl.constexpr = "plain"):
@@ -37,7 +37,7 @@ class Counted(JITFunction):
 
 
 def check(gpu, kernel, grid, *args, **options):
-    start(kernel, gpu.card, grid, args, options)
+    start(kernel, gpu.props, grid, args, options)
     JITFunction.run(kernel, *args, grid=grid, warmup=False, **options)
     (*ours, our_args), (*theirs, their_args) = gpu.started[-2:]
     assert ours == theirs
@@ -88,10 +88,10 @@ def test_a_constant_by_position_or_a_tensor_by_name_is_left_to_triton(gpu):
 def test_hooks_and_debug_mode_still_apply(gpu, monkeypatch):
     kernel, seen, chain = JITFunction(example), [], HookChain()
     chain.add(seen.append)
-    start(kernel, gpu.card, (1,), (None, 2, None), {"SIZE": 4})
+    start(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
     for hook in chain, seen.append, None:
         monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", hook)
-        start(kernel, gpu.card, (1,), (None, 2, None), {"SIZE": 4})
+        start(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
     assert len(seen) == 2
     monkeypatch.setattr(triton.knobs.runtime, "debug", True)
     check(gpu, kernel, (1,), None, 2, None, SIZE=4)
@@ -101,9 +101,9 @@ def test_hooks_and_debug_mode_still_apply(gpu, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_every_op_starts_its_kernels_directly_the_second_time(monkeypatch, device, name, arch):
     function, keywords = CASES[name](device)
-    with recording(CARDS[arch]) as launches:
+    with recording(KNOWN_DEVICES[arch]) as launches:
         function(**keywords)
-    gpu = FakeGpu(CARDS[arch], monkeypatch)
+    gpu = FakeGpu(KNOWN_DEVICES[arch], monkeypatch)
     assert launches
     for each in launches:
         stock = each.kernel

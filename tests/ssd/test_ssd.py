@@ -6,7 +6,7 @@ import torch
 from tests.recurrent.cases import DTYPES, SSD, bounds, name_of, ssd_inputs, take
 from tritonkern.ref import ssd as reference
 from tritonkern.ref.accuracy import relative_error
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.ssd import ssd_scan, ssd_step, tiles
 
 BF16 = torch.bfloat16
@@ -82,18 +82,18 @@ def test_scores_made_in_the_walk(device, monkeypatch):
 
 
 def test_a_pack_is_cut_only_if_it_has_few_sequences():
-    card = CARDS["sm_90"]
-    tile = tiles.scan_tile(card, True, 48, 64, 128, True)
-    few, many = (tiles.segment_length(card, tile, 48, 48 * sequences, 8192) for sequences in (4, 200))
+    props = KNOWN_DEVICES["sm_90"]
+    tile = tiles.scan_tile(props, True, 48, 64, 128, True)
+    few, many = (tiles.segment_length(props, tile, 48, 48 * sequences, 8192) for sequences in (4, 200))
     assert few < 8192 <= many
 
 
 @pytest.mark.parametrize(("heads", "length"), [(24, 2048), (48, 700), (64, 512), (80, 512), (96, 16384)])
 def test_walks_that_can_share_a_compute_unit_are_cut_to_fill_the_card(heads, length):
-    card = CARDS["sm_90"]
-    tile = tiles.scan_tile(card, True, heads, 64, 128, 0)
-    programs = heads * math.ceil(length / tiles.segment_length(card, tile, heads, heads, length))
-    assert card.units < programs <= 2 * card.units
+    props = KNOWN_DEVICES["sm_90"]
+    tile = tiles.scan_tile(props, True, heads, 64, 128, 0)
+    programs = heads * math.ceil(length / tiles.segment_length(props, tile, heads, heads, length))
+    assert props.num_cus < programs <= 2 * props.num_cus
 
 
 def test_bad_arguments_are_refused():

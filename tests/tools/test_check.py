@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from tests.calls import Calls
-from tests.model.variants import edited, resized
+from tests.models import edited, resized
 from tests.runtime.op_cases import CASES
 from tritonkern.layers import activations
-from tritonkern.model.blocks import mamba
-from tritonkern.proving import model_checks, op_checks
-from tritonkern.proving.cases import TINY
-from tritonkern.proving.health import Health
-from tritonkern.proving.model_checks import ModelChecks, check_placement
-from tritonkern.proving.report import FAIL, PASS, SKIP, Report
-from tritonkern.runtime.card import CARDS
+from tritonkern.nets.blocks import mamba
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.ssd import scan
-from tritonkern.timing.synthetic import write_gguf
+from tritonkern.synthetic.model import write_gguf
 from tritonkern.tools.cli import main
+from tritonkern.validation.cases import TINY
+from tritonkern.validation.check import model_checks, op_checks
+from tritonkern.validation.check.model_checks import ModelChecks, check_placement
+from tritonkern.validation.check.report import FAIL, PASS, SKIP, Report
+from tritonkern.validation.health import Health
 
 QUICKLY = "--needle", "200", "--skip", "ops"
 
@@ -61,7 +61,7 @@ def two_ops(monkeypatch):
 def test_every_registered_op_has_a_case():
     with Calls() as calls:
         for case in op_checks.all_cases(torch.device("meta"), TINY):
-            case.launches(CARDS["gfx90a"])
+            case.launches(KNOWN_DEVICES["gfx90a"])
     assert {op.name().partition("::")[2] for op, _ in calls.seen if op.namespace == "tritonkern"} == set(CASES)
 
 
@@ -80,9 +80,9 @@ def test_fails_on_a_wrong_stride(check, two_ops, monkeypatch, label):
         rows, stride = token_rows(x)
         return rows, stride // 2
 
-    def short_launch(kernel, card, grid, *args, **options):
+    def short_launch(kernel, props, grid, *args, **options):
         place = next(place for place, each in enumerate(args) if type(each) is int)
-        launch(kernel, card, grid, *args[:place], args[place] - 16, *args[place + 1 :], **options)
+        launch(kernel, props, grid, *args[:place], args[place] - 16, *args[place + 1 :], **options)
 
     monkeypatch.setattr(
         *(scan, "token_rows", short_rows) if label == "ssd_scan" else (activations, "launch", short_launch)
@@ -200,7 +200,7 @@ def test_bad_requests_get_one_line(check):
 def test_no_output_replaces_an_input_or_another_file(check, model, tmp_path):
     (tmp_path / "link").symlink_to(model)
     (tmp_path / "second-part.gguf").write_bytes(model.read_bytes())
-    shutil.copy(Path(__file__).parents[1] / "proving/version_1/baseline.json", "baseline")
+    shutil.copy(Path(__file__).parents[1] / "validation/version_1/baseline.json", "baseline")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for options in (
         *([flag, name] for flag in ("--report", "--save-baseline") for name in (model, "link", "second-part.gguf")),

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.model.variants import MODELS, resized
-from tritonkern.model import plan
-from tritonkern.model.blocks import attention, feed_forward, mamba
+from tests.models import MODELS, resized
+from tritonkern.engine import plan
+from tritonkern.engine.rounds import Rounds
 from tritonkern.model.loading import load
-from tritonkern.model.rounds import Rounds
+from tritonkern.nets.blocks import attention, feed_forward, mamba
+from tritonkern.synthetic.model import write_gguf
 from tritonkern.timing.pp import default_model
-from tritonkern.timing.synthetic import write_gguf
 from tritonkern.tools.cli import main
 
 
@@ -78,7 +78,7 @@ def test_chat(run, qwen, device, monkeypatch):
 
 
 def test_plan_reads_no_weight(run, qwen, monkeypatch):
-    monkeypatch.setattr("tritonkern.model.streaming.Streamer.fill", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr("tritonkern.files.upload.Streamer.fill", lambda *_: pytest.fail("a weight was read"))
     report = json.loads(run("plan", qwen, "--mtp", qwen, "--context", "100", "--json")[1])
     assert report["drafter"] == {"mtp": True, "note": "the MTP head in qwen.gguf", "max": 7, "p_min": 0}
     assert sum(each["bytes"] for each in report["formats"].values()) == report["model"]["bytes"]

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from tests.kernels import kernels_of_the_package
-from tests.matmul.cases import QUANTIZED
-from tests.model.variants import resized
-from tritonkern.matmul.rows import quantize_rows
-from tritonkern.proving.cases import REAL
-from tritonkern.proving.inspection import TARGET_FORMATS
-from tritonkern.proving.op_checks import all_cases
+from tests.mmq.cases import QUANTIZED
+from tests.models import resized
+from tritonkern.mmq.prologue import quantize_rows
 from tritonkern.ref.formats import FORMATS
-from tritonkern.runtime.card import CARDS
-from tritonkern.timing.synthetic import write_gguf
+from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.synthetic.model import write_gguf
 from tritonkern.tools.cli import main
+from tritonkern.validation.cases import REAL
+from tritonkern.validation.check.op_checks import all_cases
+from tritonkern.validation.inspect.inspection import TARGET_FORMATS
 
 
 def inspect(*arguments):
@@ -50,7 +50,7 @@ def targeted(rows, role):
 def test_every_kernel_is_in_the_sample(rows):
     kernels = list(kernels_of_the_package())
     assert len(kernels) == len(set(kernels)), "two kernels have one name"
-    assert not set(kernels) - {row["kernel"] for row in rows}, "add a case to tritonkern/proving"
+    assert not set(kernels) - {row["kernel"] for row in rows}, "add a case to tritonkern/validation"
 
 
 def test_every_launched_kernel_awaits_its_inputs_first(rows):
@@ -67,7 +67,7 @@ def test_every_format_and_path_is_in_the_sample(rows):
 
 def test_rows_are_quantized_both_whole_and_in_pieces_in_the_sample():
     cases = (case for case in all_cases(torch.device("meta"), REAL) if case.role == "q8_1-matmul")
-    launches = (launch for case in cases for launch in case.launches(CARDS["gfx90a"]))
+    launches = (launch for case in cases for launch in case.launches(KNOWN_DEVICES["gfx90a"]))
     assert {launch.options["PIECES"] for launch in launches if launch.kernel is quantize_rows} == {1, 3}
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.model.variants import resized
-from tritonkern.proving.report import PASS, Report, Result
+from tests.models import resized
 from tritonkern.runtime.errors import DeviceError
-from tritonkern.timing.synthetic import write_gguf
+from tritonkern.synthetic.model import write_gguf
 from tritonkern.tools.cli import main, run_program
 from tritonkern.tools.prompts import read_prompt
+from tritonkern.validation.check.report import PASS, Report, Result
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,20 +10,20 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from tests.model.variants import resized
-from tritonkern.matmul import matmul, moe_matmul
-from tritonkern.matmul.tiles import TOKEN_BUCKETS, Product, choose, key_of
-from tritonkern.proving import screening, search, trials
-from tritonkern.proving.cases import Inputs
-from tritonkern.proving.health import Health
-from tritonkern.proving.jobs import model_jobs, weight_jobs
+from tests.models import resized
+from tritonkern.mmq import matmul, moe_matmul
+from tritonkern.mmq.tiles import TOKEN_BUCKETS, Product, choose, key_of
 from tritonkern.runtime import tuning
-from tritonkern.runtime.card import CARDS, describe
+from tritonkern.runtime.device import KNOWN_DEVICES, device_props
 from tritonkern.runtime.launch import recording
 from tritonkern.runtime.tuning import Tuned
-from tritonkern.timing.check import CheckError
-from tritonkern.timing.synthetic import synthetic_model, write_gguf
+from tritonkern.synthetic.model import synthetic_model, write_gguf
+from tritonkern.timing.block_check import CheckError
 from tritonkern.tools.cli import main
+from tritonkern.validation.cases import Inputs
+from tritonkern.validation.health import Health
+from tritonkern.validation.tune import screening, search, trials
+from tritonkern.validation.tune.jobs import model_jobs, weight_jobs
 
 DENSE, ROUTED = Product(1, 1, 0, 64, 128, "f16"), Product(1, 1, 2, 64, 128, "f16")
 
@@ -45,7 +45,7 @@ def marked_wins(monkeypatch):
 
 
 def jobs_of(device, product):
-    return list(weight_jobs(describe(device), Type.Q4_0, product, 128))
+    return list(weight_jobs(device_props(device), Type.Q4_0, product, 128))
 
 
 def tune(job, device, budget=600):
@@ -54,14 +54,14 @@ def tune(job, device, budget=600):
 
 
 def test_each_length_of_a_model_has_a_job():
-    card = CARDS["gfx90a"]
-    jobs = model_jobs(card, [synthetic_model("nemotron-super", 2)])
+    props = KNOWN_DEVICES["gfx90a"]
+    jobs = model_jobs(props, [synthetic_model("nemotron-super", 2)])
     keys = [job.key for job in jobs]
     assert len(set(keys)) == len(keys)
     assert [job.key for job in jobs if job.product.rows == 131072] == ["Q6_K 131072x4096 decode"]
     for product in Product(1, 1, 0, 18560, 4096, "f16"), Product(1, 22, 512, 2688, 1024, "f16"):
         for sized in (product._replace(tokens=tokens) for tokens in range(1, TOKEN_BUCKETS[-1], 37)):
-            assert key_of(sized, Type.Q4_K, choose(card, sized, None, Type.Q4_K)[0]) in keys
+            assert key_of(sized, Type.Q4_K, choose(props, sized, None, Type.Q4_K)[0]) in keys
     assert keys.index("Q4_K 18560x4096 tokens 2048") < keys.index("Q4_K 18560x4096 tokens 128")
 
 
@@ -76,19 +76,19 @@ def test_the_winner_is_stored_and_chosen(device, marked_wins):
     job = jobs_of(device, DENSE)[0]._replace(counts=(1, 4, 64))
     outcome = tune(job, device)
     assert (outcome.tuned.gain, outcome.tuned.finished) == (2, True)
-    assert tuning.read_tuning(describe(device)) == {"Q4_0 64x128 decode": outcome.tuned}
-    choices = {choose(describe(device), DENSE._replace(tokens=tokens), None, Type.Q4_0) for tokens in range(1, 65)}
+    assert tuning.read_tuning(device_props(device)) == {"Q4_0 64x128 decode": outcome.tuned}
+    choices = {choose(device_props(device), DENSE._replace(tokens=tokens), None, Type.Q4_0) for tokens in range(1, 65)}
     ((tile, _),) = {(tile._replace(tokens=0), split) for tile, split in choices}
     assert tile.resident == 7
 
 
 @pytest.mark.parametrize("experts", [(), (2,)], ids=["dense", "routed"])
 def test_the_ops_use_the_tuning_file(experts):
-    card, inputs = CARDS["gfx90a"], Inputs(torch.device("meta"))
-    tuning.write_tuning(card, {f"Q4_0 {'2x' * len(experts)}64x128 decode": Tuned({"stages": 5})})
+    props, inputs = KNOWN_DEVICES["gfx90a"], Inputs(torch.device("meta"))
+    tuning.write_tuning(props, {f"Q4_0 {'2x' * len(experts)}64x128 decode": Tuned({"stages": 5})})
     choose.cache_clear()
     x, w, ids = inputs.halves(3, 128), inputs.weight(Type.Q4_0, *experts, 64, 128), inputs.choices(2, 3, 1)
-    with recording(card) as launches:
+    with recording(props) as launches:
         moe_matmul(x, w, ids) if experts else matmul(x, w)
     assert launches[-1].options["STAGES"] == 5
 
@@ -111,9 +111,9 @@ def depends_on_the_batch(out, run):
 def test_a_fast_candidate_that_is_wrong_is_rejected(device, marked_wins, monkeypatch, fault):
     multiply = trials.multiply
 
-    def faulty(card, x, data, ggml_type, out, tile, *rest):
+    def faulty(props, x, data, ggml_type, out, tile, *rest):
         def run(into):
-            multiply(card, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
+            multiply(props, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
 
         fault(out, run) if tile.resident == 7 else run(out)
 
@@ -128,7 +128,7 @@ def test_a_winner_must_not_lose_at_another_count(device, marked_wins, monkeypatc
 
 
 def test_a_wrong_default_stops_the_search(device, marked_wins, monkeypatch):
-    monkeypatch.setattr(trials, "multiply", lambda card, x, data, ggml_type, out, *_: out.zero_())
+    monkeypatch.setattr(trials, "multiply", lambda props, x, data, ggml_type, out, *_: out.zero_())
     with pytest.raises(CheckError, match="default tile for Q4_0 64x128 decode is wrong"):
         tune(jobs_of(device, DENSE)[0], device)
 
@@ -152,7 +152,7 @@ def test_the_command_keeps_to_its_budget_and_resumes(device, folder, monkeypatch
     assert run() == 0 and "3 of 3 matmuls" in capsys.readouterr().err
     assert len(set(searched)) == 3 and searched[3:] == [searched[1]]  # the interrupted one went last
 
-    path = tuning.tuning_path(describe(device))
+    path = tuning.tuning_path(device_props(device))
     path.write_text("{")
     tuning.read_tuning.cache_clear()
     assert run() == 1 and str(path) in capsys.readouterr().err
@@ -175,27 +175,27 @@ def test_the_screen_survives_a_tile_that_spills_overflows_or_does_not_compile(re
 
 
 def test_a_failed_compile_prints_nothing(monkeypatch, capfd):
-    def fail(launch, card):
+    def fail(launch, props):
         os.write(1, b"the whole module")
         raise RuntimeError("out of registers")
 
     monkeypatch.setattr(screening, "compile_launch", fail)
-    monkeypatch.setattr(screening, "variant", lambda launch, card: launch)
+    monkeypatch.setattr(screening, "variant", lambda launch, props: launch)
     monkeypatch.setattr(sys, "stderr", sys.__stderr__)
-    assert screening.Screen(CARDS["gfx90a"]).usable([["a launch"]]) == [False]
+    assert screening.Screen(KNOWN_DEVICES["gfx90a"]).usable([["a launch"]]) == [False]
     assert capfd.readouterr() == ("", "")
 
 
 if __name__ == "__main__":
-    card = CARDS["gfx1151"]
-    trials.describe = lambda device: card
-    with recording(card):
-        job = list(weight_jobs(card, Type.Q4_0, Product(1, 1, 0, 1024, 1024, "f16"), 128))[1]
+    props = KNOWN_DEVICES["gfx1151"]
+    trials.device_props = lambda device: props
+    with recording(props):
+        job = list(weight_jobs(props, Type.Q4_0, Product(1, 1, 0, 1024, 1024, "f16"), 128))[1]
         trial = trials.Trial(trials.Weights(job, torch.device("meta")), 128)
     small = {"tokens": 32, "rows": 32, "depth": 32, "warps": 2, "stages": 2}
     changes = {}, {"tokens": 128, "rows": 128}, {"tokens": 64, "depth": 512, "warps": 16}, {"depth": 48}
     candidates = [trial.launches(Tuned(small | change)) for change in changes]
-    assert screening.Screen(card).usable(candidates) == [True, False, False, False]
-    assert screening.Screen(card, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [
+    assert screening.Screen(props).usable(candidates) == [True, False, False, False]
+    assert screening.Screen(props, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [
         False
     ]

@@ -12,8 +12,9 @@ from tritonkern.recurrent.pool import find_slot
 from tritonkern.recurrent.sequences import packed
 from tritonkern.ref import compat as reference
 from tritonkern.runtime.checks import INDICES, check_tensor
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs, narrow
+from tritonkern.runtime.lang.common import activate, downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_of
 from tritonkern.runtime.registry import register
 from tritonkern.ssd.gates import step_size
 
@@ -59,7 +60,7 @@ def selective_update_kernel(
     ROWS: tl.constexpr, PADDED: tl.constexpr, SOFTPLUS: tl.constexpr, PER_HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """PER_HEAD says that dt, A, D and dt_bias are expanded from one value a head, as in Mamba-2."""
-    await_inputs()
+    pdl_wait()
     parts: tl.constexpr = (HEAD_DIM + ROWS - 1) // ROWS
     row, head = tl.program_id(0) // (HEADS * parts), tl.program_id(0) // parts % HEADS
     p, n = (tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, PADDED)[None, :]
@@ -84,8 +85,8 @@ def selective_update_kernel(
         out *= activate(_read(z, z_strides, (row, head, p), has_p), "silu")
     # Every thread has read what another is about to overwrite.
     tl.debug_barrier()
-    tl.store(stored, narrow(state, states.dtype.element_ty), inside)
-    out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
+    tl.store(stored, downcast(state, states.dtype.element_ty), inside)
+    out = downcast(tl.where(live, out, 0.0), y.dtype.element_ty)
     tl.store(y + (row.to(tl.int64) * HEADS + head) * HEAD_DIM + p, out, has_p)
 
 
@@ -106,7 +107,7 @@ def _launch_selective_update(
     y, (rows, padded) = x.new_empty(batch, heads, head_dim), _tile(state_dim)
     per_head = A.stride(1) == 0 and all(each is None or each.stride(-1) == 0 for each in (dt, A, D, dt_bias))
     launch(
-        selective_update_kernel, card_of(x), (batch * heads * ceil_div(head_dim, rows),),
+        selective_update_kernel, props_of(x), (batch * heads * ceil_div(head_dim, rows),),
         *_strided(states, x, dt, A, B, C, D, z, dt_bias), y, packed(slots), states.shape[0],
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, ROWS=rows, PADDED=padded,
         SOFTPLUS=dt_softplus, PER_HEAD=per_head, num_warps=2,
@@ -131,7 +132,7 @@ def window_update_kernel(
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
     BLOCK: tl.constexpr, PADDED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     row, channel = tl.program_id(0) // blocks, (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
     slot, live, _ = find_slot(slots, None, row, pool_size, 0)
@@ -150,10 +151,12 @@ def window_update_kernel(
     for token in range(tokens):
         inputs = _inputs(past, present, oldest, token + 1 - WIDTH + entry, live & exists & (entry < WIDTH))
         out = tl.where(live, activate(tl.sum(taps * inputs, 1, keep_dims=True) + offset, ACTIVATION), 0.0)
-        tl.store(y + (row.to(tl.int64) * tokens + token) * CHANNELS + channel, narrow(out, y.dtype.element_ty), exists)
+        tl.store(
+            y + (row.to(tl.int64) * tokens + token) * CHANNELS + channel, downcast(out, y.dtype.element_ty), exists
+        )
 
     kept = live & exists & (entry < LENGTH)
-    latest = narrow(_inputs(past, present, oldest, tokens - LENGTH + entry, kept), windows.dtype.element_ty)
+    latest = downcast(_inputs(past, present, oldest, tokens - LENGTH + entry, kept), windows.dtype.element_ty)
     # Every thread has read what another is about to overwrite.
     tl.debug_barrier()
     tl.store(_address(window, strides[2:], ((next_oldest + entry) % LENGTH,)), latest, kept)
@@ -176,7 +179,7 @@ def _launch_window_update(
     (batch, channels, tokens), width, length = x.shape, weight.shape[1], windows.shape[2]
     y, (block, padded) = _allocate_outputs(windows, x), _tile(max(width, length))
     launch(
-        window_update_kernel, card_of(x), (batch * ceil_div(channels, block),),
+        window_update_kernel, props_of(x), (batch * ceil_div(channels, block),),
         *_strided(windows), x, *x.stride(), packed(weight), packed(bias), y,
         packed(positions), packed(slots), windows.shape[0], tokens,
         CHANNELS=channels, WIDTH=width, LENGTH=length, BLOCK=block, PADDED=padded, ACTIVATION=activation,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tritonkern.matmul import moe_matmul
+from tritonkern.mmq import moe_matmul
 from tritonkern.modules.layers import QuantEmbedding, QuantLinear
 from tritonkern.modules.parameter import QuantParameter
 from tritonkern.modules.swapping import convert_

@@ -15,13 +15,13 @@ import triton.language as tl
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
-from tritonkern.matmul import matmul, moe_matmul
+from tritonkern.mmq import matmul, moe_matmul
 from tritonkern.quant import QuantWeight, dequantize
 from tritonkern.ref.compat import unsort_experts
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.checks import INDICES, check_tensor
-from tritonkern.runtime.launch import card_of, ceil_div, launch
-from tritonkern.runtime.primitives import await_inputs
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, launch, props_of
 from tritonkern.runtime.registry import register
 
 # Our kernel sorts tokens itself, so the caller's blocks only need to be small.
@@ -39,7 +39,7 @@ def unsort_kernel(
     ids: tl.tensor, order: tl.tensor, experts: tl.tensor, used: tl.tensor, slots: int, places: int,
     RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     filled = place < tl.minimum(tl.load(used), places)
     slot = tl.load(order + place, filled, -1)
@@ -49,7 +49,7 @@ def unsort_kernel(
 def _launch_unsort(ids: Tensor, order: Tensor, experts: Tensor, used: Tensor, run: int) -> None:
     places, block = min(order.shape[0], experts.shape[0] * run), 512
     arguments = ids, order.contiguous(), experts.contiguous(), used, ids.numel(), places
-    launch(unsort_kernel, card_of(ids), (ceil_div(places, block),), *arguments, RUN=run, BLOCK=block)
+    launch(unsort_kernel, props_of(ids), (ceil_div(places, block),), *arguments, RUN=run, BLOCK=block)
 
 
 _unsort = register("unsort_experts", _launch_unsort, unsort_experts, lambda *_: None, ("ids",))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritonkern.recurrent.chunks import softplus
 from tritonkern.ref.delta import NORM_EPSILON
-from tritonkern.runtime.primitives import sigmoid
+from tritonkern.runtime.lang.common import sigmoid
 
 # Values are shrunk by this much before they are squared, so that both 1e30 and the epsilon fit float32.
 SHRINK = tl.constexpr(2.0**-42)

@@ -20,7 +20,8 @@ from tritonkern.recurrent.blocks import store_scratch, store_tokens
 from tritonkern.recurrent.chunks import fade_between, product, running_decay
 from tritonkern.recurrent.sequences import find_piece
 from tritonkern.recurrent.state import inner_products, load_keys
-from tritonkern.runtime.primitives import await_inputs, exponent_of, narrow, power_of_two
+from tritonkern.runtime.lang.common import downcast, exponent_of, power_of_two
+from tritonkern.runtime.lang.nvidia import pdl_wait
 
 # The rows of `gates` [chunks, heads, ROWS, CHUNK]. The walk reads the first two, which are what is left of the old
 # state at each token, times the factor of its key and of its query, and the last of the running log2 decay.
@@ -47,10 +48,10 @@ def delta_prepare_kernel(
     """
     chunk, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
     if done is None:
-        await_inputs()
+        pdl_wait()
     else:
         if (done == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
-            await_inputs()
+            pdl_wait()
             if done > 0:
                 return
         chunk += done
@@ -72,9 +73,9 @@ def delta_prepare_kernel(
     constants = load_decay_constants(A, dt_bias, head)
     keys, key_exponent, key_factor = _scale_rows(keys, OPERAND, NORMALIZE)
     queries, query_exponent, query_factor = _scale_rows(queries, OPERAND, NORMALIZE)
-    overlap = narrow(tl.where(i[:, None] < i[None, :], inner_products(keys, keys, OPERAND), 0.0), OPERAND)
+    overlap = downcast(tl.where(i[:, None] < i[None, :], inner_products(keys, keys, OPERAND), 0.0), OPERAND)
     attention = inner_products(keys, queries, OPERAND)
-    attention = narrow(tl.where(i[:, None] <= i[None, :], attention, 0.0) if UNDECAYED else attention, OPERAND)
+    attention = downcast(tl.where(i[:, None] <= i[None, :], attention, 0.0) if UNDECAYED else attention, OPERAND)
 
     # The gates of all these heads are made at once. Reading them back puts each in the layout that its use needs.
     log_decay, rate = log_decay_and_rate(raw_decay, raw_rate, constants, A is not None, SIGMOID)
@@ -106,10 +107,10 @@ def delta_prepare_kernel(
         else:
             lost = tl.load(row + RESIDUE * CHUNK) if precise else None
             between = fade_between(tl.load(row + DECAY * CHUNK), lost)
-            faded = narrow(attention.to(tl.float32) * between, OPERAND)
+            faded = downcast(attention.to(tl.float32) * between, OPERAND)
             whole = _invert(overlap.to(tl.float32) * between * tl.load(row + COUPLING * CHUNK)[None, :], OPERAND)
             weight, query_size = tl.load(row + RATE * CHUNK)[:, None], tl.load(row + QUERY_SIZE * CHUNK)[None, :]
-            inverse = narrow(whole * tl.load(row + TO_END * CHUNK)[None, :], OPERAND)
+            inverse = downcast(whole * tl.load(row + TO_END * CHUNK)[None, :], OPERAND)
             mix = product(whole, faded, None, OPERAND) * weight * query_size
         store_scratch(scores, chunk * HEADS + value_head, mix)
         for part in tl.static_range(len(keys)):
@@ -128,7 +129,7 @@ def _scale_rows(x: tl.tuple, OPERAND: tl.constexpr, NORMALIZE: tl.constexpr) -> 
     squares = tl.zeros_like(largest)
     for part in tl.static_range(len(x)):
         rows = x[part].to(tl.float32) * power_of_two(-exponent)[:, None]
-        scaled += (narrow(rows, OPERAND),)
+        scaled += (downcast(rows, OPERAND),)
         squares += rows * rows
     factor = tl.full(exponent.shape, 1.0, tl.float32)
     if NORMALIZE:

@@ -9,7 +9,8 @@ from tritonkern.recurrent.pool import own_part
 from tritonkern.recurrent.rescan import SEQUENCES, find_not_finite
 from tritonkern.recurrent.sequences import sequence_bounds
 from tritonkern.recurrent.state import load_state, store_state
-from tritonkern.runtime.primitives import await_inputs, narrow
+from tritonkern.runtime.lang.common import downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
 
 
 @triton.jit(do_not_specialize=[*INPUTS, "cu_seqlens", "sequences", "length"])
@@ -21,7 +22,7 @@ def delta_rescan_kernel(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_KEY: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, TILED: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     group, _, head, p = own_part(HEADS, VALUE_DIM)
     n = tl.arange(0, BLOCK_KEY)
     has_p, has_n = p < VALUE_DIM, n < KEY_DIM
@@ -42,5 +43,5 @@ def delta_rescan_kernel(
                 inputs = load_token(sources, token, True, channels, has_p, keys, has_n)
                 state, query = advance(state, inputs, constants, NORMALIZE, A is not None, SIGMOID)[:2]
                 out = tl.sum(state * query[None, :], 1) * scale
-                tl.store(o + token * (HEADS * VALUE_DIM) + channels, narrow(out, o.dtype.element_ty), has_p)
+                tl.store(o + token * (HEADS * VALUE_DIM) + channels, downcast(out, o.dtype.element_ty), has_p)
             store_state(final, sequence * HEADS + head, p, (state,), VALUE_DIM, KEY_DIM, BLOCK_KEY, False)

@@ -10,7 +10,7 @@ from tritonkern.delta.gates import key_head_of
 from tritonkern.delta.prepare import DECAY, ROWS, delta_prepare_kernel
 from tritonkern.delta.rescan import delta_rescan_kernel
 from tritonkern.recurrent.blocks import load_scratch, load_tokens, scratch_blocks, store_tokens, token_blocks
-from tritonkern.recurrent.chunks import chained, product
+from tritonkern.recurrent.chunks import product
 from tritonkern.recurrent.rescan import rescan_grid
 from tritonkern.recurrent.sequences import (
     count_packed,
@@ -23,8 +23,9 @@ from tritonkern.recurrent.sequences import (
 )
 from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state
 from tritonkern.recurrent.tiles import matrix_options, rescan_warps
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import await_inputs
+from tritonkern.runtime.lang.amd import chained
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_of
 
 
 @triton.jit(do_not_specialize=["length", "cu_seqlens", "done", "stop"])
@@ -42,7 +43,7 @@ def delta_scan_kernel(
     Unless `done` is None, it walks only the chunks from `done` up to `stop`, and takes up the state from `final`.
     Tokens are the columns of every product, so that the state is a left operand and stays in registers.
     """
-    await_inputs()
+    pdl_wait()
     blocks: tl.constexpr = (VALUE_DIM + BLOCK - 1) // BLOCK
     sequence, head = tl.program_id(0) // (HEADS * blocks), tl.program_id(0) // blocks % HEADS
     key_head, column = key_head_of(head, HEADS, KEY_HEADS, TILED), tl.program_id(0) % blocks * BLOCK
@@ -96,8 +97,8 @@ def launch_scan(
     batch, length, heads, value_dim = v.shape
     key_heads, key_dim = k.shape[2:]
     o, final = new_results(v, cu_seqlens, heads, key_dim, value_dim)
-    card, is_bf16 = card_of(v), v.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, key_dim, value_dim, normalize and beta_sigmoid, count_packed(cu_seqlens))
+    props, is_bf16 = props_of(v), v.dtype == torch.bfloat16
+    tile = tiles.scan_tile(props, is_bf16, key_dim, value_dim, normalize and beta_sigmoid, count_packed(cu_seqlens))
     walk, programs = tile.walk, len(final) * heads * ceil_div(value_dim, tile.walk.block)
 
     chunks = count_pieces(v, cu_seqlens, walk.chunk)
@@ -111,7 +112,7 @@ def launch_scan(
     bounds = cu_seqlens, len(final), length, key_dim**-0.5 if scale is None else scale
     shape = {
         "HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "CHUNK": walk.chunk, "TILED": head_order == "tiled",
-        **matrix_options(card),
+        **matrix_options(props),
     }  # fmt: skip
     inputs = (
         *q_rows, *k_rows, *g_rows, *beta_rows, A, dt_bias,
@@ -124,24 +125,24 @@ def launch_scan(
         gates, scratch_blocks(gates, 2, walk.descriptors), scores, initial_state, final, cu_seqlens, length,
     )  # fmt: skip
     limit = {"maxnreg": tile.most_registers} if tile.most_registers else {}
-    for done, stop in tiles.laps(card, tile, len(final), programs, chunks):
+    for done, stop in tiles.laps(props, tile, len(final), programs, chunks):
         launch(
-            delta_prepare_kernel, card, ((stop - done) * key_heads + (done > 0),),
+            delta_prepare_kernel, props, ((stop - done) * key_heads + (done > 0),),
             *inputs, done if tile.overlap else None,
             **shape, SLICE=tile.prepare_slice, BLOCK_READERS=ceil_pow2(heads // key_heads), NORMALIZE=normalize,
             SIGMOID=beta_sigmoid, UNDECAYED=tile.undecayed, OPERAND=tl.float16 if is_bf16 else tl.float32,
             num_warps=tile.prepare_warps, num_stages=1, **limit,
         )  # fmt: skip
         launch(
-            delta_scan_kernel, card, (programs,), *prepared, *((done, stop) if tile.overlap else (None, None)),
+            delta_scan_kernel, props, (programs,), *prepared, *((done, stop) if tile.overlap else (None, None)),
             **shape, SLICE=walk.key_slice, VALUE_DIM=value_dim, BLOCK=walk.block,
             OPERAND=tl.bfloat16 if is_bf16 else tl.float32, STAGES=walk.stages, num_warps=walk.warps,
         )  # fmt: skip
     launch(
-        delta_rescan_kernel, card, rescan_grid(len(final), heads, value_dim),
+        delta_rescan_kernel, props, rescan_grid(len(final), heads, value_dim),
         *q_rows, *k_rows, *v_rows, *g_rows, *beta_rows, A, dt_bias, initial_state, final, o, *bounds,
         HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
         NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
-        num_warps=rescan_warps(card, key_dim), num_stages=1,
+        num_warps=rescan_warps(props, key_dim), num_stages=1,
     )  # fmt: skip
     return o, final

@@ -17,8 +17,9 @@ from tritonkern.recurrent.pool import (
 )
 from tritonkern.recurrent.sequences import packed, token_rows
 from tritonkern.recurrent.tiles import step_warps
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import LOG2_E, await_inputs, narrow
+from tritonkern.runtime.lang.common import LOG2_E, downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_of
 
 # The alignment of the inputs must not choose the code, or it could change the order of a sum.
 INPUTS = [name + suffix for name in ("q", "k", "v", "g", "beta") for suffix in ("", "_stride")]
@@ -36,7 +37,7 @@ def delta_step_kernel(
     BLOCK_KEY: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, TILED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program owns PART values of one head's state."""
-    await_inputs()
+    pdl_wait()
     row, part, head, p = own_part(HEADS, VALUE_DIM)
     n = tl.arange(0, BLOCK_KEY)
     has_p, has_n = p < VALUE_DIM, n < KEY_DIM
@@ -63,7 +64,7 @@ def delta_step_kernel(
             note_update(entries, token, decay, key, update, KEY_DIM)
 
         out = tl.where(live, tl.sum(state * query[None, :], 1) * scale, 0.0)
-        tl.store(o + (first + token) * (HEADS * VALUE_DIM) + channels, narrow(out, o.dtype.element_ty), has_p)
+        tl.store(o + (first + token) * (HEADS * VALUE_DIM) + channels, downcast(out, o.dtype.element_ty), has_p)
 
     if speculative == 0:
         tl.store(stored, state, inside)
@@ -130,14 +131,14 @@ def launch_step(
 ) -> Tensor:
     batch, tokens, heads, value_dim = v.shape
     key_heads, key_dim = k.shape[2:]
-    card, o = card_of(v), v.new_empty(*v.shape)
+    props, o = props_of(v), v.new_empty(*v.shape)
     launch(
-        delta_step_kernel, card, (batch * heads * ceil_div(value_dim, PART.value),),
+        delta_step_kernel, props, (batch * heads * ceil_div(value_dim, PART.value),),
         *pool_arguments(states, slots, record, accepted, speculative),
         *token_rows(q), *token_rows(k), *token_rows(v), *token_rows(g), *token_rows(beta),
         packed(A), packed(dt_bias), o, tokens, key_dim**-0.5 if scale is None else scale,
         HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=ceil_pow2(key_dim),
         NORMALIZE=normalize, SIGMOID=beta_sigmoid, TILED=head_order == "tiled",
-        num_warps=step_warps(card, key_dim), num_stages=1, enable_fp_fusion=False,
+        num_warps=step_warps(props, key_dim), num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip
     return o

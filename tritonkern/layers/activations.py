@@ -6,11 +6,12 @@ from torch import Tensor
 
 from tritonkern.layers.arguments import packed_rows, register_row_writer
 from tritonkern.layers.tiles import row_warps
-from tritonkern.matmul.rows import Rows, empty_rows, store_row
+from tritonkern.mmq.prologue import Rows, empty_rows, store_row
 from tritonkern.ref import activations as reference
 from tritonkern.runtime.checks import check_choice, check_tensor
-from tritonkern.runtime.launch import card_of, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs, sigmoid
+from tritonkern.runtime.lang.common import activate, sigmoid
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_pow2, launch, props_of
 
 
 @triton.jit(do_not_specialize=["row_gate", "row_gate_stride"])
@@ -27,7 +28,7 @@ def ffn_activation_kernel(
     PADDED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
     x = tl.load(up + row * up_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
@@ -45,12 +46,12 @@ def _launch(
     values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | None, activation: str, row_gate: Tensor | None
 ) -> None:
     tokens, width = up.shape
-    card, padded = card_of(up), ceil_pow2(width)
+    props, padded = props_of(up), ceil_pow2(width)
     inputs = packed_rows(up), None if gate is None else packed_rows(gate), row_gate
     launch(
-        ffn_activation_kernel, card, (tokens,), values, scales, *inputs,
+        ffn_activation_kernel, props, (tokens,), values, scales, *inputs,
         *(0 if each is None else each.stride(0) for each in inputs),
-        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(card, width),
+        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(props, width),
     )  # fmt: skip
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from tritonkern.layers import conv_tiles
 from tritonkern.recurrent.pool import POOL_SCALARS, find_slot, pool_arguments
 from tritonkern.recurrent.sequences import count_pieces, find_piece, new_results, packed, token_rows
-from tritonkern.runtime.launch import card_of, ceil_div, launch
-from tritonkern.runtime.primitives import activate, await_inputs, fma, narrow
+from tritonkern.runtime.lang.common import activate, downcast, fma
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, launch, props_of
 
 
 @triton.jit
@@ -77,7 +78,7 @@ def conv_kernel(
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr, TOKENS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     sequence, start, end, begin = find_piece(cu_seqlens, tl.program_id(0) // blocks, sequences, length, TOKENS)
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -94,7 +95,7 @@ def conv_kernel(
             rows = _load_rows(x + token * x_stride, x_stride, stop - first, channel, mask, GROUP)
             for row in tl.static_range(GROUP):
                 out, window = _convolve(window, rows[row], taps, ACTIVATION)
-                out = narrow(out, y.dtype.element_ty)
+                out = downcast(out, y.dtype.element_ty)
                 tl.store(y + (token + row) * CHANNELS + channel, out, (first + row < stop) & mask)
     if begin == start:
         last = _load_window(state, inputs, x_stride, end - start, channel, mask, CHANNELS, WIDTH)
@@ -109,7 +110,7 @@ def conv_step_kernel(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, tokens: tl.tensor,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     sequence, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     mask, start = channel < CHANNELS, sequence.to(tl.int64) * tokens
@@ -130,7 +131,7 @@ def conv_step_kernel(
         for row in tl.static_range(GROUP):
             if first + row < tokens:
                 out, window = _convolve(window, current[row], taps, ACTIVATION)
-                out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
+                out = downcast(tl.where(live, out, 0.0), y.dtype.element_ty)
                 tl.store(y + (start + first + row) * CHANNELS + channel, out, mask)
                 noted = current[row].to(tl.float32)
                 tl.store(entries + (first + row) * CHANNELS + channel, noted, live & (speculative != 0) & mask)
@@ -147,10 +148,10 @@ def launch_conv(
 ) -> tuple[Tensor, Tensor]:
     channels, width = weight.shape
     y, final = new_results(x, cu_seqlens, width - 1, channels)
-    card = card_of(x)
-    tile = conv_tiles.scan_tile(card)
+    props = props_of(x)
+    tile = conv_tiles.scan_tile(props)
     launch(
-        conv_kernel, card, (count_pieces(x, cu_seqlens, tile.tokens) * ceil_div(channels, tile.channels),),
+        conv_kernel, props, (count_pieces(x, cu_seqlens, tile.tokens) * ceil_div(channels, tile.channels),),
         *token_rows(x), packed(weight), packed(bias), packed(initial_state), y, final,
         packed(cu_seqlens), final.shape[0], x.shape[1],
         CHANNELS=channels, WIDTH=width, ACTIVATION=activation, BLOCK=tile.channels, TOKENS=tile.tokens,
@@ -171,10 +172,10 @@ def launch_conv_step(
     speculative: bool,
 ) -> Tensor:
     channels, width = weight.shape
-    card, y = card_of(x), x.new_empty(*x.shape)
-    tile = conv_tiles.step_tile(card)
+    props, y = props_of(x), x.new_empty(*x.shape)
+    tile = conv_tiles.step_tile(props)
     launch(
-        conv_step_kernel, card, (x.shape[0] * ceil_div(channels, tile.channels),),
+        conv_step_kernel, props, (x.shape[0] * ceil_div(channels, tile.channels),),
         *pool_arguments(states, slots, record, accepted, speculative),
         *token_rows(x), packed(weight), packed(bias), y, x.shape[1],
         CHANNELS=channels, WIDTH=width, ACTIVATION=activation, BLOCK=tile.channels, GROUP=tile.group,

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from tritonkern.runtime.card import Card
+from tritonkern.runtime.device import DeviceProps
 
 
 class ConvTile(NamedTuple):
@@ -16,12 +16,12 @@ class ConvTile(NamedTuple):
 
 
 @cache
-def scan_tile(card: Card) -> ConvTile:
-    tokens, group = (16, 16) if card.family == "hopper" else (32, 8)
-    return ConvTile(channels=4 * 2 * card.wave, tokens=tokens, group=group, warps=2)
+def scan_tile(props: DeviceProps) -> ConvTile:
+    tokens, group = (16, 16) if props.family == "hopper" else (32, 8)
+    return ConvTile(channels=4 * 2 * props.warp_size, tokens=tokens, group=group, warps=2)
 
 
 @cache
-def step_tile(card: Card) -> ConvTile:
+def step_tile(props: DeviceProps) -> ConvTile:
     """One channel a thread: a step is too small to be anything but latency."""
-    return ConvTile(channels=4 * card.wave, tokens=16, group=4, warps=4)
+    return ConvTile(channels=4 * props.warp_size, tokens=16, group=4, warps=4)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tritonkern.layers.arguments import packed_rows, register_row_writer
 from tritonkern.layers.tiles import row_warps
-from tritonkern.matmul.rows import Rows, empty_rows, store_row
+from tritonkern.mmq.prologue import Rows, empty_rows, store_row
 from tritonkern.ref import norms as reference
 from tritonkern.runtime.checks import check_tensor
-from tritonkern.runtime.launch import card_of, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs, fma, prefetch_floats
+from tritonkern.runtime.lang.common import activate, fma
+from tritonkern.runtime.lang.nvidia import pdl_wait, prefetch_floats
+from tritonkern.runtime.launch import ceil_pow2, launch, props_of
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def add_rms_norm_kernel(
     if row == 0:
         prefetch_floats(weight, WIDTH, PADDED)
     prefetch_floats(residual + row * WIDTH, WIDTH, PADDED)
-    await_inputs()
+    pdl_wait()
     columns = tl.arange(0, PADDED)
     present = columns < WIDTH
     gain = tl.load(weight + columns, present, 0.0)
@@ -64,10 +65,10 @@ def _launch_add_rms_norm(
     eps: float,
 ) -> None:
     tokens, width = residual.shape
-    card, padded = card_of(residual), ceil_pow2(width)
+    props, padded = props_of(residual), ceil_pow2(width)
     launch(
-        add_rms_norm_kernel, card, (tokens,), values, scales, residual, first, second, weight, branch_scale, eps,
-        WIDTH=width, PADDED=padded, num_warps=row_warps(card, width),
+        add_rms_norm_kernel, props, (tokens,), values, scales, residual, first, second, weight, branch_scale, eps,
+        WIDTH=width, PADDED=padded, num_warps=row_warps(props, width),
     )  # fmt: skip
 
 
@@ -111,7 +112,7 @@ def gated_group_norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     if row == 0:
         prefetch_floats(weight, GROUPS * SIZE, PADDED_GROUPS * PADDED_SIZE)
-    await_inputs()
+    pdl_wait()
     within = tl.arange(0, PADDED_SIZE)[None, :]
     # Padding is moved past the end of the row, by a step that keeps runs of columns whole.
     columns = tl.arange(0, PADDED_GROUPS)[:, None] * SIZE + within + tl.where(within < SIZE, 0, GROUPS * SIZE)
@@ -130,11 +131,11 @@ def _launch_gated_group_norm(
     values: Tensor, scales: Tensor | None, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool
 ) -> None:
     groups, size = weight.shape
-    card, x, gate = card_of(x), packed_rows(x), packed_rows(gate)
+    props, x, gate = props_of(x), packed_rows(x), packed_rows(gate)
     launch(
-        gated_group_norm_kernel, card, (len(x),), values, scales, x, gate, weight, x.stride(0), gate.stride(0), eps,
+        gated_group_norm_kernel, props, (len(x),), values, scales, x, gate, weight, x.stride(0), gate.stride(0), eps,
         GROUPS=groups, SIZE=size, PADDED_GROUPS=ceil_pow2(groups), PADDED_SIZE=ceil_pow2(size),
-        GATE_FIRST=gate_first, num_warps=row_warps(card, groups * ceil_pow2(size)),
+        GATE_FIRST=gate_first, num_warps=row_warps(props, groups * ceil_pow2(size)),
     )  # fmt: skip
 
 

@@ -9,8 +9,9 @@ from tritonkern.layers.arguments import packed_rows
 from tritonkern.layers.tiles import row_warps
 from tritonkern.ref import router as reference
 from tritonkern.runtime.checks import check_choice, check_tensor
-from tritonkern.runtime.launch import card_of, ceil_pow2, launch
-from tritonkern.runtime.primitives import await_inputs, sigmoid
+from tritonkern.runtime.lang.common import sigmoid
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_pow2, launch, props_of
 from tritonkern.runtime.registry import register
 
 SMALLEST_SUM = tl.constexpr(reference.SMALLEST_SUM)
@@ -50,7 +51,7 @@ def choose_experts_kernel(
     RENORMALISE: tl.constexpr,
 ) -> None:
     """One token a program. Up to 512 experts fit one warp, whose sums need no barrier."""
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, PADDED)
     present = experts < EXPERTS
@@ -79,12 +80,12 @@ def _launch(
     logits: Tensor, bias: Tensor | None, top: int, scoring: str, renormalise: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    card, padded, logits = card_of(logits), ceil_pow2(experts), packed_rows(logits)
+    props, padded, logits = props_of(logits), ceil_pow2(experts), packed_rows(logits)
     ids, weights = _allocate(logits, bias, top)
     launch(
-        choose_experts_kernel, card, (tokens,), logits, bias, ids, weights, logits.stride(0), scale,
+        choose_experts_kernel, props, (tokens,), logits, bias, ids, weights, logits.stride(0), scale,
         EXPERTS=experts, PADDED=padded, TOP=top, SCORING=scoring, RENORMALISE=renormalise,
-        num_warps=row_warps(card, experts),
+        num_warps=row_warps(props, experts),
     )  # fmt: skip
     return ids, weights
 

@@ -10,19 +10,19 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from tritonkern.model.building import build_head, build_network
-from tritonkern.model.file import ModelFile, open_model
+from tritonkern.engine.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
+from tritonkern.engine.runner import Runner
+from tritonkern.engine.selftest.kernels import check_kernels
+from tritonkern.engine.selftest.transfers import check_model_graphs, check_transfers
+from tritonkern.engine.warmup import load_kernels, prepare_graphs, why_no_warm_up
+from tritonkern.files.model_file import ModelFile, open_model
 from tritonkern.model.model import Model, plain_tensors
-from tritonkern.model.network import Network
-from tritonkern.model.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
-from tritonkern.model.reader import Home, Reader
-from tritonkern.model.runner import Runner
-from tritonkern.model.selftest.kernels import check_kernels
-from tritonkern.model.selftest.transfers import check_model_graphs, check_transfers
-from tritonkern.model.tokenizer import load_tokenizer
-from tritonkern.model.warmup import load_kernels, prepare_graphs, why_no_warm_up
+from tritonkern.nets.build import build_head, build_network
+from tritonkern.nets.decoder import Network
+from tritonkern.nets.reader import Home, Reader
 from tritonkern.runtime.discovery import choose_devices, wider_choices
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError
+from tritonkern.text.tokenizer import load_tokenizer
 
 __all__ = ["Model", "load", "plan_load"]
 

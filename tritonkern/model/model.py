@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonkern.model.chat_template import Message
-from tritonkern.model.generation import Generation, Loop, Options, read_afresh
-from tritonkern.model.plan import gibibytes
-from tritonkern.model.prefix import Prefix, shared_length
-from tritonkern.model.rounds import Rounds
-from tritonkern.model.runner import Runner
-from tritonkern.model.tokenizer import Tokenizer
+from tritonkern.engine.generation import Generation, Loop, Options, read_afresh
+from tritonkern.engine.plan import gibibytes
+from tritonkern.engine.prefix import Prefix, shared_length
+from tritonkern.engine.rounds import Rounds
+from tritonkern.engine.runner import Runner
 from tritonkern.runtime.checks import as_token_ids
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
+from tritonkern.text.chat_template import Message
+from tritonkern.text.tokenizer import Tokenizer
 
 TokenIds = Sequence[int] | Tensor
 Prompt = TokenIds | str | Sequence[Message]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tritonkern.matmul import Experts, moe_block
+from tritonkern.mmq import Experts, moe_block
 from tritonkern.modules.parameter import QuantParameter
 from tritonkern.quant import QuantWeight, embed
 from tritonkern.quant.weight import check_weight

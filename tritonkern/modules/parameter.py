@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from tritonkern.matmul import matmul
+from tritonkern.mmq import matmul
 from tritonkern.modules.pretrained import guard_save_pretrained
 from tritonkern.quant import QuantWeight, dequantize
 from tritonkern.ref.formats import format_of

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from tritonkern.quant.decode import LOW_BYTES, codes, iq4_words, nibbles
+from tritonkern.quant.dequant import LOW_BYTES, codes, iq4_words, nibbles
 from tritonkern.quant.layout import Layout
-from tritonkern.quant.pairs import and_or, and_xor, has_ptx, pick_bytes
+from tritonkern.quant.pairs import and_or, and_xor, pick_bytes
 from tritonkern.quant.reading import CHUNK, counting, read_words
+from tritonkern.runtime.lang.nvidia import has_ptx
 
 EACH_BYTE = tl.constexpr(0x1010101)
 SIGNS = tl.constexpr(0x80808080 - (1 << 32))

@@ -5,15 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.quant.decode import exact_weights
+from tritonkern.quant.dequant import exact_weights
 from tritonkern.quant.layout import layout_of
 from tritonkern.quant.packing import kernel_operand
 from tritonkern.quant.reading import PANEL, open_rows
 from tritonkern.quant.weight import QuantWeight, check_weight
 from tritonkern.ref import quant as ref
 from tritonkern.runtime.checks import FLOATS, INDICES, check_choice, check_tensor
-from tritonkern.runtime.launch import card_of, ceil_div, launch
-from tritonkern.runtime.primitives import await_inputs, narrow
+from tritonkern.runtime.lang.common import downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, launch, props_of
 from tritonkern.runtime.registry import register
 
 TILE, HOPPER_TILE = (32, 128), (16, 256)  # rows and columns; the wider one lets a lane look up a whole chunk
@@ -32,7 +33,7 @@ def expand_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     """out[i] = row ids[i] for i < count, or with no ids, out[expert] = each expert's `rows` rows."""
-    await_inputs()
+    pdl_wait()
     steps, blocks = tl.cdiv(columns, WIDTH), tl.cdiv(count, ROWS)
     start, block = tl.program_id(0) % steps * WIDTH, tl.program_id(0) // steps
     expert, first, panels = block // blocks, block % blocks * ROWS, tl.cdiv(rows, PANEL)
@@ -49,7 +50,7 @@ def expand_rows(
         values = tl.where(inside[:, None], exact_weights(at, start, LAYOUT, WIDTH, True), 0.0)
     column = start + tl.arange(0, WIDTH)
     target = out + (expert.to(tl.int64) * count + place)[:, None] * columns + column[None, :]
-    tl.store(target, narrow(values, out.dtype.element_ty), (place < count)[:, None] & (column < columns)[None, :])
+    tl.store(target, downcast(values, out.dtype.element_ty), (place < count)[:, None] & (column < columns)[None, :])
 
 
 def _allocate(data: Tensor, ids: Tensor | None, ggml_type: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -59,11 +60,11 @@ def _allocate(data: Tensor, ids: Tensor | None, ggml_type: int, rows: int, colum
 def expand(data: Tensor, ids: Tensor | None, ggml_type: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     out = _allocate(data, ids, ggml_type, rows, columns, dtype)
     count, experts = rows if ids is None else ids.numel(), len(data) if data.dim() == 3 else 1
-    height, width = HOPPER_TILE if (card := card_of(data)).family == "hopper" else TILE
+    height, width = HOPPER_TILE if (props := props_of(data)).family == "hopper" else TILE
     grid = (experts * ceil_div(count, height) * ceil_div(columns, width),)
     weight, ids = kernel_operand(data, ggml_type, columns), None if ids is None else ids.contiguous()
     tile = {"LAYOUT": layout_of(ggml_type), "ROWS": height, "WIDTH": width}
-    launch(expand_rows, card, grid, weight, ids, out, count, rows, columns, **tile)
+    launch(expand_rows, props, grid, weight, ids, out, count, rows, columns, **tile)
     return out
 
 

@@ -5,14 +5,9 @@ LLVM finds those that AMD has. On NVIDIA it does not, so there they are spelled 
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
 
-from tritonkern.runtime.primitives import INTERPRETED, fma
-
-
-@triton.constexpr_function
-def has_ptx() -> bool:
-    return not INTERPRETED and is_cuda()
+from tritonkern.runtime.lang.common import fma
+from tritonkern.runtime.lang.nvidia import has_ptx
 
 
 @triton.jit

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 
 from tritonkern.quant import layout
-from tritonkern.quant.pairs import has_ptx, prefetch_bytes
-from tritonkern.runtime.primitives import power_of_two
+from tritonkern.quant.pairs import prefetch_bytes
+from tritonkern.runtime.lang.common import power_of_two
+from tritonkern.runtime.lang.nvidia import has_ptx
 
 PANEL = tl.constexpr(layout.PANEL)
 CHUNK = tl.constexpr(layout.CHUNK)

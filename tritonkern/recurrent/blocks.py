@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritonkern.runtime.primitives import narrow
+from tritonkern.runtime.lang.common import downcast
 
 
 def token_blocks(tokens: tuple[Tensor | None, int], chunk: int, block: int, descriptors: bool) -> tuple[Any, int]:
@@ -71,11 +71,11 @@ def store_tokens(
     DIM: tl.constexpr, block: tl.tensor,
 ) -> None:  # fmt: skip
     if isinstance(x, tl.tensor_descriptor):
-        box = tl.reshape(narrow(block, x.dtype), (1, 1, block.shape[0], block.shape[1]))
+        box = tl.reshape(downcast(block, x.dtype), (1, 1, block.shape[0], block.shape[1]))
         x.store(_coordinates(first, end, head * DIM + column), box)
     else:
         pointers, mask = _locate(x, stride, first, end, head, column, DIM, block.shape[0], block.shape[1])
-        tl.store(pointers, narrow(block, x.dtype.element_ty), mask)
+        tl.store(pointers, downcast(block, x.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def load_scratch(scratch: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, CHUNK
 @triton.jit
 def store_scratch(scratch: tl.tensor, index: tl.tensor, block: tl.tensor) -> None:
     if isinstance(scratch, tl.tensor_descriptor):
-        scratch.store([index * block.shape[0], 0], narrow(block, scratch.dtype))
+        scratch.store([index * block.shape[0], 0], downcast(block, scratch.dtype))
     else:
         pointers = _scratch_pointers(scratch, index, block.shape[0], block.shape[1])
-        tl.store(pointers, narrow(block, scratch.dtype.element_ty))
+        tl.store(pointers, downcast(block, scratch.dtype.element_ty))

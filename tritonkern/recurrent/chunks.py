@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from tritonkern.runtime.primitives import INTERPRETED, LOG2_E, dot, pinned
+from tritonkern.runtime.lang.amd import pinned, to_bf16_ties_away
+from tritonkern.runtime.lang.common import INTERPRETED, LOG2_E, dot
 
 # 2^-160 is zero in float32. Stronger decays are cut to it, so that they do not swamp a running sum.
 STRONGEST_DECAY = tl.constexpr(-160.0)
@@ -66,30 +67,6 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, OPERAND: tl.constexpr)
 
 
 @triton.jit
-def chained(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
-    """x, as if it depended on the result `earlier` of the same shape. The choice folds away in the machine code.
-
-    Triton's AMD backend gives each wave whole rows only in products that feed one another. In the others it splits
-    the columns too, and the state would pass through LDS at every chunk.
-    """
-    if is_hip():
-        x = tl.where(tl.arange(0, x.shape[1])[None, :] >= 0, x, earlier)
-    return x
-
-
-@triton.jit
-def spare_buffer(slices: tl.tuple) -> None:
-    """Have Triton's pipeline keep one buffer less for these operands, as it does for blocks that go to registers.
-
-    The read is dropped from the machine code. Every product of them must have ended by the end of the loop's body.
-    """
-    if not INTERPRETED:
-        for part in tl.static_range(len(slices)):
-            bits = slices[part].to(tl.int16, bitcast=True)
-            tl.inline_asm_elementwise("", "=r,r", [bits], tl.int16, is_pure=False, pack=2)
-
-
-@triton.jit
 def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     x = x.to(tl.float32)
     high = _rounded(x, tl.bfloat16)
@@ -106,8 +83,7 @@ def _pinned(x: tl.tensor) -> tl.tensor:
 def _rounded(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if x.dtype != OPERAND:
         if OPERAND.is_bf16() and (INTERPRETED or is_hip()):
-            # AMD cards round to bf16 in software. Sending ties away from zero takes one instruction, and to even four.
-            x = ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+            x = to_bf16_ties_away(x)
         else:
             x = x.to(OPERAND)
     return x

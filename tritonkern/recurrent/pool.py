@@ -13,8 +13,8 @@ from torch import Tensor
 from tritonkern.recurrent.sequences import packed
 from tritonkern.ref import recurrent
 from tritonkern.runtime.checks import INDICES, check_tensor
+from tritonkern.runtime.lang.common import fma
 from tritonkern.runtime.launch import ceil_div
-from tritonkern.runtime.primitives import fma
 
 MAX_STEP_TOKENS = 16
 PART = tl.constexpr(recurrent.PART)

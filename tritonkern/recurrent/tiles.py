@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tritonkern.runtime.card import Card
+from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.launch import ceil_pow2
 
 # Keys (SSD's state_dim) are held whole by one program.
@@ -24,18 +24,18 @@ class Walk(NamedTuple):
     descriptors: bool = False
 
 
-def portable_walk(card: Card, is_bf16: bool, keys: int, values: int) -> Walk:
+def portable_walk(props: DeviceProps, is_bf16: bool, keys: int, values: int) -> Walk:
     """The largest tile that does not spill on AMD. A wave owns 16 values. Operands other than bf16 are pairs."""
-    if card.backend == "cpu":
+    if props.backend == "cpu":
         walk = Walk(chunk=64, block=64, key_slice=128, warps=4, stages=1)
-    elif keys > (256 if card.family == "hopper" and is_bf16 else 128):
+    elif keys > (256 if props.family == "hopper" and is_bf16 else 128):
         walk = Walk(chunk=16, block=64, key_slice=ceil_pow2(keys) // 8, warps=4, stages=1)
-    elif card.family == "rdna":
+    elif props.family == "rdna":
         walk = Walk(chunk=16, block=64, key_slice=64 if is_bf16 else 16, warps=4, stages=1)
     elif is_bf16:
         walk = Walk(chunk=32, block=64, key_slice=128, warps=4, stages=2)
     else:
-        walk = Walk(chunk=32 if card.backend != "hip" else 16, block=64, key_slice=64, warps=4, stages=1)
+        walk = Walk(chunk=32 if props.backend != "hip" else 16, block=64, key_slice=64, warps=4, stages=1)
     return fitted(walk, keys, values)
 
 
@@ -50,16 +50,16 @@ def fit_block(block: int, size: int) -> int:
     return min(block, max(ceil_pow2(size), 16))
 
 
-def matrix_options(card: Card) -> dict[str, int]:
+def matrix_options(props: DeviceProps) -> dict[str, int]:
     """On CDNA, the 16 x 16 instruction lets a wave own whole rows of the state, which then never passes through LDS."""
-    return {"matrix_instr_nonkdim": 16} if card.family == "cdna" else {}
+    return {"matrix_instr_nonkdim": 16} if props.family == "cdna" else {}
 
 
-def step_warps(card: Card, keys: int) -> int:
+def step_warps(props: DeviceProps, keys: int) -> int:
     """A thread holds 32 values of the state. The batch plays no part, because the warps fix the order of each sum."""
-    return max(ceil_pow2(keys) // card.wave, 1)
+    return max(ceil_pow2(keys) // props.warp_size, 1)
 
 
-def rescan_warps(card: Card, keys: int) -> int:
+def rescan_warps(props: DeviceProps, keys: int) -> int:
     """Half as many as a step has. A rescan rarely finds work, and small programs start and end sooner."""
-    return max(step_warps(card, keys) // 2, 1)
+    return max(step_warps(props, keys) // 2, 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tritonkern.runtime.card import describe
+from tritonkern.runtime.device import device_props
 from tritonkern.runtime.errors import DeviceError
 
 # Where /sys, /proc and /dev are.
@@ -39,7 +39,7 @@ def choose_device(device: torch.device | str | int | None = None) -> torch.devic
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if wanted is None:
         # A Ryzen's small integrated GPU is often listed beside the card that was bought for the job.
-        wanted = max(gpus, key=lambda gpu: describe(gpu).units)
+        wanted = max(gpus, key=lambda gpu: device_props(gpu).num_cus)
     elif wanted.index is None:
         wanted = gpus[torch.cuda.current_device()]
     elif wanted not in gpus:
@@ -119,7 +119,7 @@ def _check_linux(gpu: torch.device) -> None:
     The field came with the fix, so it shows backports too. Some older pairs of Linux and ROCm work, so this only warns.
     """
     lacking = {_architecture(node.get("gfx_target_version", 0)) for node in _gpu_nodes() if "cwsr_size" not in node}
-    if describe(gpu).arch == "gfx1151" and "gfx1151" in lacking:
+    if device_props(gpu).arch == "gfx1151" and "gfx1151" in lacking:
         _warn_of_linux()
 
 
@@ -134,7 +134,7 @@ def _warn_of_linux() -> None:
 
 
 def _check_build(gpu: torch.device) -> None:
-    arch, built = describe(gpu).arch, [name.split(":")[0] for name in torch.cuda.get_arch_list()]
+    arch, built = device_props(gpu).arch, [name.split(":")[0] for name in torch.cuda.get_arch_list()]
     fix = f"install a ROCm build for {arch} ({INSTALL_GUIDE}), {USE_CPU}"
     # The list comes first because a launch without code can crash the process. Generic targets cover many cards.
     if built and arch not in built and not any(name.endswith(("generic", "spirv")) for name in built):
@@ -194,7 +194,7 @@ def _architecture(version: int) -> str:
 
 def _is_apu(gpu: torch.device) -> bool:
     integrated = torch.cuda.get_device_properties(gpu).is_integrated
-    return bool(torch.version.hip and (integrated or describe(gpu).arch.startswith(APU_ARCHITECTURES)))
+    return bool(torch.version.hip and (integrated or device_props(gpu).arch.startswith(APU_ARCHITECTURES)))
 
 
 def _uses_host_memory(gpu: torch.device) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton.runtime.jit import JITCallable
 
-from tritonkern.runtime.card import Card, describe
+from tritonkern.runtime.device import DeviceProps, device_props
 from tritonkern.runtime.starting import start
 
 
@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 
 
 class _Redirection(NamedTuple):
-    card: Card
+    props: DeviceProps
     run: Callable[[Launch], object]
     device_type: str
 
@@ -33,12 +33,12 @@ _redirection: ContextVar[_Redirection | None] = ContextVar("redirection", defaul
 
 
 @contextmanager
-def redirecting(card: Card, run: Callable[[Launch], object], device_type: str = "cpu") -> Iterator[None]:
-    """In this thread, launchers choose tiles for `card` and hand each launch to `run`, even one with an empty grid.
+def redirecting(props: DeviceProps, run: Callable[[Launch], object], device_type: str = "cpu") -> Iterator[None]:
+    """In this thread, launchers choose tiles for `props` and hand each launch to `run`, even one with an empty grid.
 
     Ops on tensors of `device_type` call their launchers, and not their references or fakes.
     """
-    token = _redirection.set(_Redirection(card, run, device_type))
+    token = _redirection.set(_Redirection(props, run, device_type))
     try:
         yield
     finally:
@@ -46,10 +46,10 @@ def redirecting(card: Card, run: Callable[[Launch], object], device_type: str = 
 
 
 @contextmanager
-def recording(card: Card) -> Iterator[list[Launch]]:
-    """Collect the launches that ops would make on `card`, and run none. With meta tensors it needs no GPU."""
+def recording(props: DeviceProps) -> Iterator[list[Launch]]:
+    """Collect the launches that ops would make on `props`, and run none. With meta tensors it needs no GPU."""
     launches: list[Launch] = []
-    with redirecting(card, launches.append, "meta"):
+    with redirecting(props, launches.append, "meta"):
         yield launches
 
 
@@ -58,14 +58,14 @@ def is_redirected(device_type: str) -> bool:
     return active is not None and active.device_type == device_type
 
 
-def card_at(device: torch.device) -> Card:
+def props_at(device: torch.device) -> DeviceProps:
     """The card that a launcher chooses tiles for."""
     active = _redirection.get()
-    return active.card if active else describe(device)
+    return active.props if active else device_props(device)
 
 
-def card_of(tensor: Tensor) -> Card:
-    return card_at(tensor.device)
+def props_of(tensor: Tensor) -> DeviceProps:
+    return props_at(tensor.device)
 
 
 def _hash_callees_first(function: Any) -> object:
@@ -80,17 +80,17 @@ def _hash_callees_first(function: Any) -> object:
     return function.cache_key
 
 
-def launch(kernel: Any, card: Card, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel` over `grid`, which may be empty. The kernel must call `await_inputs()` before it loads."""
+def launch(kernel: Any, props: DeviceProps, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run `kernel` over `grid`, which may be empty. The kernel must call `pdl_wait()` before it loads."""
     if getattr(kernel, "hash", "interpreted") is None:
         _hash_callees_first(kernel)
     options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
-    if card.family == "hopper":
+    if props.uses_pdl:
         options["launch_pdl"] = True
     if active := _redirection.get():
         active.run(Launch(kernel, grid, args, options))
     elif 0 not in grid:
-        start(kernel, card, grid, args, options)
+        start(kernel, props, grid, args, options)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.intercepting import Op, interceptor
+from tritonkern.runtime.lang.common import INTERPRETED
 from tritonkern.runtime.launch import is_redirected
-from tritonkern.runtime.primitives import INTERPRETED
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 

@@ -14,7 +14,7 @@ from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 from triton.runtime import driver
 
-from tritonkern.runtime.card import Card
+from tritonkern.runtime.device import DeviceProps
 
 
 class _AmdRules(BaseBackend):
@@ -31,14 +31,16 @@ class _AmdRules(BaseBackend):
 _known: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
 
 
-def start(kernel: Any, card: Card, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+def start(
+    kernel: Any, props: DeviceProps, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
     """`kernel[grid](*args, **options)`, on the current stream of the current device."""
-    if card.backend == "cpu" or _is_watched():
+    if props.backend == "cpu" or _is_watched():
         kernel.run(*args, grid=grid, warmup=False, **options)
         return
     gpu = driver.active
     device = gpu.get_current_device()
-    classes = native_specialize_impl(_AmdRules if card.backend == "hip" else BaseBackend, args, False, True, True)
+    classes = native_specialize_impl(_AmdRules if props.backend == "hip" else BaseBackend, args, False, True, True)
     key = (kernel.fn, device, classes, *options, *options.values())
     if known := _known.get(key):
         compiled, constants = known

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 from gguf import GGMLQuantizationType as Type
 
-from tritonkern.runtime.card import Card
+from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.stored import StoredFormat, typed
 from tritonkern.runtime.writing import cache_folder
 
@@ -59,10 +59,10 @@ def _folder() -> Path | None:
     return Path(os.path.expanduser(chosen)) if chosen else cache_folder()
 
 
-def tuning_path(card: Card) -> Path:
+def tuning_path(props: DeviceProps) -> Path:
     if (folder := _folder()) is None:
         raise ValueError(f"there is no home folder to keep a tuning file in: set {FOLDER_VARIABLE}")
-    return folder / f"{card.arch}-{card.units}-triton-{triton.__version__}.json"
+    return folder / f"{props.arch}-{props.num_cus}-triton-{triton.__version__}.json"
 
 
 def _entry(fields: dict[str, Any]) -> Tuned:
@@ -75,34 +75,34 @@ def _entry(fields: dict[str, Any]) -> Tuned:
     return Tuned(tile, split, typed(fields["gain"], float), typed(fields["finished"], bool))
 
 
-def _owner(card: Card) -> dict[str, Any]:
-    return {"arch": card.arch, "units": card.units, "triton": triton.__version__}
+def _owner(props: DeviceProps) -> dict[str, Any]:
+    return {"arch": props.arch, "units": props.num_cus, "triton": triton.__version__}
 
 
-def _read(card: Card) -> dict[str, Tuned]:
+def _read(props: DeviceProps) -> dict[str, Tuned]:
     def parse(fields: dict[str, Any]) -> dict[str, Tuned]:
-        if fields["tuned_on"] != _owner(card):
+        if fields["tuned_on"] != _owner(props):
             raise ValueError("it was made for another card or another Triton")
         return {key: _entry(entry) for key, entry in typed(fields["matmuls"], dict).items()}
 
-    return TUNING.read(path, parse) if _folder() and os.path.exists(path := tuning_path(card)) else {}
+    return TUNING.read(path, parse) if _folder() and os.path.exists(path := tuning_path(props)) else {}
 
 
 @cache
-def read_tuning(card: Card) -> dict[str, Tuned]:
+def read_tuning(props: DeviceProps) -> dict[str, Tuned]:
     """The entries by their keys. The file is read once, so a process never changes its tiles after warming up."""
-    return _read(card)
+    return _read(props)
 
 
-def write_tuning(card: Card, entries: dict[str, Tuned], afresh: bool = False) -> None:
+def write_tuning(props: DeviceProps, entries: dict[str, Tuned], afresh: bool = False) -> None:
     """Add `entries` to those stored, or with `afresh` to none. An unfinished search never replaces a finished one."""
 
     def merged() -> dict[str, Any]:
-        stored = {} if afresh else _read(card)
+        stored = {} if afresh else _read(props)
         for key, entry in entries.items():
             if entry.finished or key not in stored or not stored[key].finished:
                 stored[key] = entry
-        return {"tuned_on": _owner(card), "matmuls": {key: entry._asdict() for key, entry in stored.items()}}
+        return {"tuned_on": _owner(props), "matmuls": {key: entry._asdict() for key, entry in stored.items()}}
 
-    TUNING.update(tuning_path(card), merged)
+    TUNING.update(tuning_path(props), merged)
     read_tuning.cache_clear()

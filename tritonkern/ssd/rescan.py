@@ -7,7 +7,8 @@ from tritonkern.recurrent.pool import own_part
 from tritonkern.recurrent.rescan import SEQUENCES, find_not_finite
 from tritonkern.recurrent.sequences import sequence_bounds
 from tritonkern.recurrent.state import load_state, store_state
-from tritonkern.runtime.primitives import await_inputs, narrow
+from tritonkern.runtime.lang.common import downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
 from tritonkern.ssd.step import INPUTS, advance, load_constants, load_token, read_out
 
 
@@ -21,7 +22,7 @@ def ssd_rescan_kernel(
     HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
     BLOCK_STATE: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    pdl_wait()
     group, _, head, p = own_part(HEADS, HEAD_DIM)
     n = tl.arange(0, BLOCK_STATE)
     has_p, has_n = p < HEAD_DIM, n < STATE_DIM
@@ -43,5 +44,5 @@ def ssd_rescan_kernel(
                 gate = None if z is None else tl.load(z + token * z_stride + channels, has_p)
                 state = advance(state, value, raw_step, key, rate, bias, dt_low, dt_high, SOFTPLUS)[0]
                 out = read_out(state, query, value, None if D is None else skip, gate)
-                tl.store(y + token * (HEADS * HEAD_DIM) + channels, narrow(out, y.dtype.element_ty), has_p)
+                tl.store(y + token * (HEADS * HEAD_DIM) + channels, downcast(out, y.dtype.element_ty), has_p)
             store_state(final, sequence * HEADS + head, p, (state,), HEAD_DIM, STATE_DIM, BLOCK_STATE, True)

@@ -20,7 +20,7 @@ from tritonkern.recurrent.blocks import (
     store_tokens,
     token_blocks,
 )
-from tritonkern.recurrent.chunks import chained, fade_between, product, running_decay, spare_buffer
+from tritonkern.recurrent.chunks import fade_between, product, running_decay
 from tritonkern.recurrent.rescan import rescan_grid
 from tritonkern.recurrent.sequences import (
     count_packed,
@@ -33,8 +33,10 @@ from tritonkern.recurrent.sequences import (
 )
 from tritonkern.recurrent.state import advance_state, inner_products, load_keys, load_state, store_state
 from tritonkern.recurrent.tiles import matrix_options, rescan_warps
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import activate, await_inputs
+from tritonkern.runtime.lang.amd import chained
+from tritonkern.runtime.lang.common import activate
+from tritonkern.runtime.lang.nvidia import drop_pipeline_buffer, pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_of
 from tritonkern.ssd import tiles
 from tritonkern.ssd.gates import skip_arguments, step_size
 from tritonkern.ssd.rescan import ssd_rescan_kernel
@@ -55,7 +57,7 @@ def ssd_prepare_kernel(
     CHUNK: tl.constexpr, OPERAND: tl.constexpr, EARLY: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one chunk: the gates of GATE_HEADS heads, or the scores B C^T that the heads of one group share."""
-    await_inputs()
+    pdl_wait()
     chunk, job = tl.program_id(0), tl.program_id(1)
     _, _, end, first = find_piece(cu_seqlens, chunk, sequences, length, CHUNK)
     if first >= end:
@@ -101,7 +103,7 @@ def ssd_scan_kernel(
     If y is None it starts from zero, and writes `sums` and `sum_fades` for a segment that another one follows.
     Tokens are the columns of every product, so that the state is a left operand and stays in registers.
     """
-    await_inputs()
+    pdl_wait()
     blocks: tl.constexpr = (HEAD_DIM + BLOCK - 1) // BLOCK
     segment, head = tl.program_id(0) // (HEADS * blocks), tl.program_id(0) // blocks % HEADS
     sequence, start, end, begin = find_piece(cu_seqlens, segment, sequences, length, segment_length)
@@ -158,7 +160,7 @@ def ssd_scan_kernel(
                 state = advance_state(state, chunk_fade, weighted, keys, OPERAND)
                 decay, step = tl.split(load_scratch(gate_blocks, 2 * place, 2, CHUNK).T)
                 mix *= fade_between(decay, None, LEAN=True) * step[:, None]
-                spare_buffer(keys + queries)
+                drop_pipeline_buffer(keys + queries)
             out = product(values, mix, out, OPERAND)
             weighted, out = chained(weighted, out), out.T
             if z is not None:
@@ -203,10 +205,10 @@ def launch_scan(
     batch, length, heads, head_dim = x.shape
     groups, state_dim = B.shape[2:]
     y, final = new_results(x, cu_seqlens, heads, head_dim, state_dim)
-    card, is_bf16 = card_of(x), x.dtype == torch.bfloat16
-    tile = tiles.scan_tile(card, is_bf16, heads, head_dim, state_dim, count_packed(cu_seqlens))
+    props, is_bf16 = props_of(x), x.dtype == torch.bfloat16
+    tile = tiles.scan_tile(props, is_bf16, heads, head_dim, state_dim, count_packed(cu_seqlens))
     walk, programs = tile.walk, heads * ceil_div(head_dim, tile.walk.block)
-    segment_length = tiles.segment_length(card, tile, batch * programs, len(final) * programs, length)
+    segment_length = tiles.segment_length(props, tile, batch * programs, len(final) * programs, length)
     is_cut = segment_length < length
 
     chunks, places = count_pieces(x, cu_seqlens, walk.chunk), batch * length // segment_length if is_cut else 0
@@ -221,10 +223,10 @@ def launch_scan(
     bounds = (packed(cu_seqlens), len(final), length)
     shape = {
         "HEADS": heads, "GROUPS": groups, "STATE_DIM": state_dim, "SLICE": walk.key_slice, "CHUNK": walk.chunk,
-        "OPERAND": tl.bfloat16 if is_bf16 else tl.float32, "EARLY": tile.early, **matrix_options(card),
+        "OPERAND": tl.bfloat16 if is_bf16 else tl.float32, "EARLY": tile.early, **matrix_options(props),
     }  # fmt: skip
     launch(
-        ssd_prepare_kernel, card, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
+        ssd_prepare_kernel, props, (chunks, ceil_div(heads, GATE_HEADS.value) + groups * tile.share_scores),
         *dt_rows, *keys, A, dt_bias, gates, scores, *bounds, *dt_limit,
         **shape, SOFTPLUS=dt_softplus, num_warps=4,
     )  # fmt: skip
@@ -235,15 +237,15 @@ def launch_scan(
     )  # fmt: skip
     for out, stages in [(None, tile.sum_stages)] * is_cut + [(y, walk.stages)]:
         launch(
-            ssd_scan_kernel, card, (count_pieces(x, cu_seqlens, segment_length) * programs,),
+            ssd_scan_kernel, props, (count_pieces(x, cu_seqlens, segment_length) * programs,),
             *inputs, segment_length, *token_blocks(token_rows(out), walk.chunk, walk.block, walk.descriptors),
             **shape, HEAD_DIM=head_dim, BLOCK=walk.block, STAGES=stages, num_warps=walk.warps,
         )  # fmt: skip
     launch(
-        ssd_rescan_kernel, card, rescan_grid(len(final), heads, head_dim),
+        ssd_rescan_kernel, props, rescan_grid(len(final), heads, head_dim),
         *x_rows, *dt_rows, *B_rows, *C_rows, *z_rows, *skip_arguments(D), A, dt_bias, initial_state, final, y,
         *bounds, *dt_limit,
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
-        SOFTPLUS=dt_softplus, num_warps=rescan_warps(card, state_dim), num_stages=1,
+        SOFTPLUS=dt_softplus, num_warps=rescan_warps(props, state_dim), num_stages=1,
     )  # fmt: skip
     return y, final

@@ -18,8 +18,9 @@ from tritonkern.recurrent.pool import (
 )
 from tritonkern.recurrent.sequences import packed, token_rows
 from tritonkern.recurrent.tiles import step_warps
-from tritonkern.runtime.launch import card_of, ceil_div, ceil_pow2, launch
-from tritonkern.runtime.primitives import LOG2_E, activate, await_inputs, narrow
+from tritonkern.runtime.lang.common import LOG2_E, activate, downcast
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_of
 from tritonkern.ssd.gates import skip_arguments, step_size
 
 # The alignment of the inputs must not choose the code, or it could change the order of a sum.
@@ -39,7 +40,7 @@ def ssd_step_kernel(
     BLOCK_STATE: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program owns PART rows of one head's state."""
-    await_inputs()
+    pdl_wait()
     row, part, head, p = own_part(HEADS, HEAD_DIM)
     n = tl.arange(0, BLOCK_STATE)
     has_p, has_n = p < HEAD_DIM, n < STATE_DIM
@@ -67,7 +68,7 @@ def ssd_step_kernel(
             note_update(entries, token, decay, key.to(tl.float32), update, STATE_DIM)
 
         out = read_out(state, query, value, None if D is None else skip, gate)
-        out = narrow(tl.where(live, out, 0.0), y.dtype.element_ty)
+        out = downcast(tl.where(live, out, 0.0), y.dtype.element_ty)
         tl.store(y + (first + token) * (HEADS * HEAD_DIM) + channels, out, has_p)
 
     if speculative == 0:
@@ -144,13 +145,13 @@ def launch_step(
 ) -> Tensor:
     batch, tokens, heads, head_dim = x.shape
     groups, state_dim = B.shape[2:]
-    card, y = card_of(x), x.new_empty(*x.shape)
+    props, y = props_of(x), x.new_empty(*x.shape)
     launch(
-        ssd_step_kernel, card, (batch * heads * ceil_div(head_dim, PART.value),),
+        ssd_step_kernel, props, (batch * heads * ceil_div(head_dim, PART.value),),
         *pool_arguments(states, slots, record, accepted, speculative),
         *token_rows(x), *token_rows(dt), *token_rows(B), *token_rows(C), *token_rows(z), *skip_arguments(D),
         packed(A), packed(dt_bias), y, tokens, *dt_limit,
         HEADS=heads, GROUPS=groups, HEAD_DIM=head_dim, STATE_DIM=state_dim, BLOCK_STATE=ceil_pow2(state_dim),
-        SOFTPLUS=dt_softplus, num_warps=step_warps(card, state_dim), num_stages=1, enable_fp_fusion=False,
+        SOFTPLUS=dt_softplus, num_warps=step_warps(props, state_dim), num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip
     return y

@@ -9,18 +9,18 @@ import torch
 import triton
 from torch import Tensor
 
-from tritonkern.model.file import ModelFile
+from tritonkern.engine.plan import make_plan
+from tritonkern.engine.runner import Runner
+from tritonkern.files.model_file import ModelFile
 from tritonkern.model.model import Model
-from tritonkern.model.plan import make_plan
-from tritonkern.model.runner import Runner
-from tritonkern.runtime.card import describe
+from tritonkern.runtime.device import device_props
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.runtime.registry import runs_kernels
-from tritonkern.timing.check import CHECKED_TOKENS, CheckError, check_blocks
+from tritonkern.synthetic.model import synthetic_model
+from tritonkern.timing.block_check import CHECKED_TOKENS, CheckError, check_blocks
 from tritonkern.timing.clocks import seconds
 from tritonkern.timing.profile import kernel_shares
 from tritonkern.timing.statistics import summarise
-from tritonkern.timing.synthetic import synthetic_model
 
 # Raised when a field of the report changes its meaning or goes away.
 REPORT_FORMAT = 1
@@ -57,7 +57,7 @@ def default_model(devices: Sequence[torch.device], context: int) -> tuple[ModelF
 
 def describe_device(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
-        name, backend = torch.cuda.get_device_name(device), f"Triton ({describe(device).arch})"
+        name, backend = torch.cuda.get_device_name(device), f"Triton ({device_props(device).arch})"
     else:
         name = f"CPU, {torch.get_num_threads()} threads"
         backend = "Triton interpreter" if runs_kernels(device) else "PyTorch reference"

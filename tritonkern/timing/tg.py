@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tritonkern.model.generation import Generation
+from tritonkern.engine.generation import Generation
+from tritonkern.engine.plan import DEFAULT_DRAFTS, Drafting
+from tritonkern.engine.rounds import Drafter, Rounds
+from tritonkern.engine.runner import Runner
 from tritonkern.model.model import Model
-from tritonkern.model.plan import DEFAULT_DRAFTS, Drafting
-from tritonkern.model.rounds import Drafter, Rounds
-from tritonkern.model.runner import Runner
-from tritonkern.timing.check import CheckError, check_blocks
+from tritonkern.timing.block_check import CheckError, check_blocks
 from tritonkern.timing.pp import describe_device
 from tritonkern.timing.statistics import summarise
 

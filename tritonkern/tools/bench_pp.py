@@ -5,8 +5,8 @@ import json
 import os
 from typing import Any
 
-from tritonkern.matmul.stream_k import SWITCH, setting
-from tritonkern.model.file import open_model
+from tritonkern.files.model_file import open_model
+from tritonkern.mmq.schedule import SWITCH, setting
 from tritonkern.model.loading import load
 from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.display import markdown_table

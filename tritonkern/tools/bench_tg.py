@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tritonkern.model.file import open_model
+from tritonkern.files.model_file import open_model
 from tritonkern.model.loading import load
-from tritonkern.model.tokenizer import load_tokenizer
 from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.display import markdown_table
-from tritonkern.timing.synthetic import synthetic_model
+from tritonkern.synthetic.model import synthetic_model
+from tritonkern.text.tokenizer import load_tokenizer
 from tritonkern.timing.tg import Workload, measure
 from tritonkern.tools.options import add_mtp, add_placement, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell

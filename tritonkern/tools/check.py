@@ -6,18 +6,18 @@ from pathlib import Path
 
 import torch
 
-from tritonkern.model.file import ModelFile, open_model
+from tritonkern.files.model_file import ModelFile, open_model
 from tritonkern.model.loading import plan_load
-from tritonkern.proving.baseline import BASELINE, Baseline
-from tritonkern.proving.gate import Gate
-from tritonkern.proving.health import MAX_CELSIUS
-from tritonkern.proving.model_checks import MODEL_CHECKS
-from tritonkern.proving.report import FAIL, REPORT, Report
 from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.runtime.writing import check_output
-from tritonkern.timing.check import CheckError
+from tritonkern.timing.block_check import CheckError
 from tritonkern.tools.options import add_model, add_placement, positive, say
+from tritonkern.validation.check.baseline import BASELINE, Baseline
+from tritonkern.validation.check.gate import Gate
+from tritonkern.validation.check.model_checks import MODEL_CHECKS
+from tritonkern.validation.check.report import FAIL, REPORT, Report
+from tritonkern.validation.health import MAX_CELSIUS
 
 
 def add_temperature(parser: argparse.ArgumentParser) -> None:

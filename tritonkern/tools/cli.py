@@ -11,7 +11,7 @@ def run_program(name: str, entry: str, arguments: Sequence[str] | None) -> int:
     """Call `entry`, a "module:function". Returns 0, 1 after an error, or 130 after Ctrl-C. Bad options exit with 2."""
     try:
         from tritonkern.runtime import errors
-        from tritonkern.timing.check import CheckError
+        from tritonkern.timing.block_check import CheckError
         from tritonkern.tools.options import say
     except ImportError as error:
         print(f"{name}: {error}", file=sys.stderr)

@@ -7,15 +7,15 @@ from typing import Any
 import triton
 from tabulate import tabulate
 
-from tritonkern.model.file import open_model
-from tritonkern.proving.inspection import inspect, model_samples, op_samples, select
-from tritonkern.proving.machine_code import RATES
+from tritonkern.files.model_file import open_model
 from tritonkern.ref.formats import format_of
-from tritonkern.runtime.card import CARDS
+from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.errors import DeviceError
-from tritonkern.runtime.primitives import INTERPRETED
-from tritonkern.timing.synthetic import synthetic_model
+from tritonkern.runtime.lang.common import INTERPRETED
+from tritonkern.synthetic.model import synthetic_model
 from tritonkern.tools.options import say
+from tritonkern.validation.inspect.inspection import inspect, model_samples, op_samples, select
+from tritonkern.validation.inspect.machine_code import RATES
 
 PUBLISHED = ("nemotron-super", "nemotron-nano", "qwen-27b")
 
@@ -32,25 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    card, formats = CARDS[options.target], [format_of(name).type.name for name in options.format]
+    props, formats = KNOWN_DEVICES[options.target], [format_of(name).type.name for name in options.format]
     if INTERPRETED:
         raise DeviceError("TRITON_INTERPRET is set, so kernels are not compiled: unset it")
     if options.model:
-        samples = list(model_samples(open_model(options.model), card))
+        samples = list(model_samples(open_model(options.model), props))
     else:
-        samples = list(op_samples(card, options.all))
+        samples = list(op_samples(props, options.all))
         for preset in PUBLISHED if options.all else ():
-            samples += model_samples(synthetic_model(preset), card)
-    chosen = select(samples, card, options.name, options.role, formats)
+            samples += model_samples(synthetic_model(preset), props)
+    chosen = select(samples, props, options.name, options.role, formats)
     if not chosen:
         raise ValueError(f"no kernel passes the filters; the roles are {', '.join(sorted({s.role for s in samples}))}")
-    rows = inspect(chosen, card)
+    rows = inspect(chosen, props)
     if options.json:
         print(json.dumps(rows, indent=2, default=str))
     else:
         print(tabulate(map(_columns, rows), "keys", "github", disable_numparse=True))
     missing = sum(bool(row["missed"]) for row in rows)
-    say(f"{len(rows)} kernels for {card.arch} from Triton {triton.__version__}; {missing} miss a target. None was run.")
+    say(
+        f"{len(rows)} kernels for {props.arch} from Triton {triton.__version__}; {missing} miss a target. None was run."
+    )
 
 
 def _columns(row: dict[str, Any]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from tritonkern.model.file import ModelFile
+from tritonkern.engine.plan import Plan, Stage
+from tritonkern.engine.warmup import model_launches, why_no_warm_up
+from tritonkern.files.model_file import ModelFile
 from tritonkern.model.loading import plan_load
-from tritonkern.model.plan import Plan, Stage
-from tritonkern.model.warmup import model_launches, why_no_warm_up
-from tritonkern.runtime.card import describe
+from tritonkern.runtime.device import device_props
 from tritonkern.runtime.display import one_line
 from tritonkern.timing.pp import describe_device
 from tritonkern.tools.options import add_loading, load_arguments, positive
@@ -49,7 +49,7 @@ def _stage(stage: Stage, capacity: int, micro_batch: int) -> dict[str, Any]:
 def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
     micro_batch, drafting = min(plan.micro_batch(plan.first_capacity), plan.context), plan.drafting
     stages, skipped = [_stage(stage, plan.first_capacity, micro_batch) for stage in plan.stages], why_no_warm_up(plan)
-    cards = {describe(device) for device in plan.devices if device.type == "cuda" and not skipped}
+    cards = {device_props(device) for device in plan.devices if device.type == "cuda" and not skipped}
     counts, sizes = Counter(tensor.ggml_type.name for tensor in plan.tensors), Counter[str]()
     for tensor in plan.tensors:
         sizes[tensor.ggml_type.name] += tensor.nbytes
@@ -69,7 +69,7 @@ def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
         },
         "formats": {name: {"tensors": counts[name], "bytes": nbytes} for name, nbytes in sizes.most_common()},
         "drafter": {"mtp": bool(drafting.file), "note": drafting.note, "max": drafting.drafts, "p_min": drafting.p_min},
-        "warm_up": {"skipped": skipped, "kernels": sum(len(model_launches(plan, card)) for card in cards)},
+        "warm_up": {"skipped": skipped, "kernels": sum(len(model_launches(plan, props)) for props in cards)},
     }
 
 

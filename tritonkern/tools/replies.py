@@ -4,10 +4,10 @@ import argparse
 import sys
 from typing import Any
 
-from tritonkern.model.generation import Generation
+from tritonkern.engine.generation import Generation
 from tritonkern.model.model import Model
-from tritonkern.mtp import Sampling
 from tritonkern.runtime.display import printable
+from tritonkern.sampling import Sampling
 from tritonkern.tools.options import positive, say
 
 ENDINGS = {"stop": "", "length": "; stopped at --max-tokens", "context": "; stopped at the end of the context"}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tritonkern.model.file import ModelFile
+from tritonkern.files.model_file import ModelFile
 from tritonkern.model.model import Model
 from tritonkern.tools.options import say
 

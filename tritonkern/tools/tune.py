@@ -6,21 +6,21 @@ from contextlib import nullcontext
 import torch
 from tqdm import tqdm
 
-from tritonkern.matmul.tiles import TOKEN_BUCKETS
-from tritonkern.model.file import open_model
-from tritonkern.proving.health import Health
-from tritonkern.proving.jobs import model_jobs
-from tritonkern.proving.search import Outcome, pending, tune
-from tritonkern.runtime.card import describe
+from tritonkern.files.model_file import open_model
+from tritonkern.mmq.tiles import TOKEN_BUCKETS
+from tritonkern.runtime.device import device_props
 from tritonkern.runtime.discovery import choose_device
 from tritonkern.runtime.display import markdown_table
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.runtime.tuning import tuning_path, write_tuning
 from tritonkern.runtime.writing import ANY_FILE, check_output
-from tritonkern.timing.synthetic import synthetic_model
+from tritonkern.synthetic.model import synthetic_model
 from tritonkern.tools.check import add_temperature
 from tritonkern.tools.options import add_device, add_model, positive, say
+from tritonkern.validation.health import Health
+from tritonkern.validation.tune.jobs import model_jobs
+from tritonkern.validation.tune.search import Outcome, pending, tune
 
 # Presets, and how many of their layers: all, or for the interpreter one.
 DEFAULT_MODELS: dict[str, dict[str, int | None]] = {
@@ -43,12 +43,12 @@ def run(options: argparse.Namespace) -> None:
     device = choose_device(options.device)
     if not runs_kernels(device):
         raise DeviceError("there are no kernels to tune on the CPU: tune needs a GPU")
-    card, presets = describe(device), DEFAULT_MODELS[device.type].items()
-    check_output(path := tuning_path(card), ANY_FILE)
+    props, presets = device_props(device), DEFAULT_MODELS[device.type].items()
+    check_output(path := tuning_path(props), ANY_FILE)
     files = [open_model(options.model)] if options.model else [synthetic_model(*preset) for preset in presets]
-    jobs = model_jobs(card, files, options.max_tokens)
+    jobs = model_jobs(props, files, options.max_tokens)
     if options.again:
-        write_tuning(card, {}, afresh=True)
+        write_tuning(props, {}, afresh=True)
     left, health, outcomes = pending(jobs, device), Health(device, options.max_temperature), []
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():

@@ -1,0 +1,93 @@
+"""Files that must be refused, and the sharing of memory. Nothing here may read a weight."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from tests.models import edited, floats
+from tritonkern.engine import plan
+from tritonkern.model.loading import load
+from tritonkern.runtime.errors import ModelFileError, TooLargeError, UnsupportedError
+from tritonkern.synthetic.model import synthetic_model
+
+GIB = 1 << 30
+CPU = torch.device("cpu")
+
+
+def refuse(file, error, message, **options):
+    unreadable = replace(file, source=lambda info, device: pytest.fail(f"{info.name} was read"))
+    with pytest.raises(error, match=message) as caught:
+        load(unreadable, "cpu", **options)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("preset", "keys", "error", "message"),
+    [
+        ("llama-tiny", {"rope.scaling.type": "yarn"}, UnsupportedError, "rope.scaling.type = 'yarn'"),
+        ("llama-tiny", {"rope.scaling.type": "longrope"}, UnsupportedError, "longrope"),
+        ("llama-tiny", {"rope.scaling.attn_factor": 1.2}, UnsupportedError, "attn_factor"),
+        ("llama-tiny", {"rope.dimension_count": 66}, ModelFileError, "rope.dimension_count is 66"),
+        ("llama-tiny", {"attention.causal": False}, UnsupportedError, "attention.causal"),
+        ("llama-tiny", {"attention.value_length": 32}, UnsupportedError, "value_length"),
+        ("llama-tiny", {"attention.key_length": 512, "attention.value_length": 512}, UnsupportedError, "size 512"),
+        ("llama-tiny", {"attention.head_count_kv": 3}, ModelFileError, "a divisor of the 4 heads"),
+        ("llama-tiny", {"attention.head_count": 0}, ModelFileError, "attention.head_count is 0"),
+        ("llama-tiny", {"attention.layer_norm_rms_epsilon": None}, ModelFileError, "rms_epsilon is missing"),
+        ("llama-tiny", {"context_length": "long"}, ModelFileError, "context_length is 'long'"),
+        ("llama-tiny", {"feed_forward_length": 640}, ModelFileError, r"blk.0.ffn_up.weight has shape \[608, 256\]"),
+        ("llama-tiny", {"block_count": 2**31 - 1}, ModelFileError, "no tensor blk.3."),
+        ("llama-tiny", {"block_count": 2}, UnsupportedError, "does not use: 'blk.2."),
+        ("llama-tiny", {"nextn_predict_layers": 3}, ModelFileError, "nextn_predict_layers is 3"),
+        ("nemotron-tiny", {"feed_forward_length": [0, 352]}, ModelFileError, "feed_forward_length .* for block 2"),
+        ("nemotron-tiny", {"expert_used_count": 13}, ModelFileError, "at most the 12 experts"),
+        ("nemotron-tiny", {"expert_group_count": 4, "expert_group_used_count": 2}, UnsupportedError, "group_count"),
+        ("mamba2-tiny", {"ssm.conv_kernel": 99}, ModelFileError, "conv_kernel is 99"),
+        ("mamba2-tiny", {"ssm.group_count": 3}, ModelFileError, "a multiple of 3"),
+    ],
+)
+def test_bad_keys(preset, keys, error, message):
+    refuse(edited(synthetic_model(preset), keys), error, message)
+
+
+def test_bad_tensors():
+    file = synthetic_model("nemotron-tiny")
+    refuse(edited(file, remove=["blk.5.ssm_d"]), ModelFileError, "no tensor blk.5.ssm_d")
+    refuse(edited(file, add={"blk.1.ffn_up_exps.scale": floats(1, 2, 12)}), UnsupportedError, "ffn_up_exps.scale")
+    refuse(edited(file, add={"blk.0.ssm_a": floats(-2, -1, 9)}), ModelFileError, r"ssm_a has shape \[9\]")
+    ternary = {"output.weight": (Type.TQ2_0, (1000, 256), None)}
+    refuse(edited(file, add=ternary), UnsupportedError, "output.weight: quant type TQ2_0")
+
+
+def test_bad_architecture_and_options():
+    file = synthetic_model("llama-tiny")
+    refuse(replace(file, metadata={"general.architecture": "bert"}), UnsupportedError, "'bert' is not supported")
+    refuse(file, UnsupportedError, "MTP", mtp=True)
+    refuse(file, ValueError, "context is 0", context=0)
+    refuse(file, TooLargeError, "8,193 tokens .* 8,192", context=8193)
+
+
+def test_too_large(monkeypatch):
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
+    refuse(synthetic_model("nemotron-super"), TooLargeError, r"needs 8\d.\d+ GiB .* has 64.00 GiB free")
+    monkeypatch.setattr(plan, "free_bytes", lambda device: GIB // 2)
+    refuse(synthetic_model("nemotron-tiny"), TooLargeError, "cache for 1,000,000 tokens", context=10**6)
+
+
+def test_a_long_context_is_not_allocated_up_front(references, monkeypatch):
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
+    made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
+    assert (made.context, made.first_capacity, made.micro_batch(made.context)) == (1 << 20, 32768, 16384)
+    assert made.stages[0].needs.cache == 3 * 2 * 2 * 128 * 4
+
+
+def test_context_and_micro_batch_share_scarce_memory(monkeypatch):
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 27 * GIB)
+    made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
+    assert made.first_capacity < made.context < 1 << 20
+    assert made.micro_batch(made.context) < made.micro_batch(made.first_capacity) < 16384
+    for capacity in (made.first_capacity, made.context):
+        scratch = made.micro_batch(capacity) * made.stages[0].needs.scratch
+        assert made.file_bytes + capacity * made.stages[0].needs.cache + scratch < 27 * GIB

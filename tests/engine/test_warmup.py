@@ -1,0 +1,83 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from tests.models import MODELS
+from tests.processes import run_without_interpreter
+from tritonkern.engine import plan
+from tritonkern.engine.rounds import Drafter, Rounds
+from tritonkern.engine.runner import Runner
+from tritonkern.engine.warmup import model_launches
+from tritonkern.model.loading import load, read_network
+from tritonkern.runtime.compiling import distinct
+from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.runtime.launch import recording
+from tritonkern.synthetic.model import synthetic_model, write_gguf
+from tritonkern.timing.profile import kernel_shares
+
+LENGTHS = (1, 2, 3, 9, 16, 17, 63, 67, 74, 129, 200, 300, 500, 777, 1000, 1500, 3000, 5000, 6001, 11000, 16383)
+
+
+def test_recorded_passes_reach_every_variant():
+    """Triton tells variants apart only outside its interpreter, so this runs the file's last lines in a new process."""
+    done = run_without_interpreter(__file__)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("name", "stages"), [("nemotron-tiny", 1), ("qwen-tiny", 1), ("qwen-tiny", 2)])
+def test_nothing_is_compiled_or_captured_after_the_warm_up(device, monkeypatch, name, stages):
+    monkeypatch.delenv("TRITONKERN_NO_WARMUP", raising=False)
+    model, compiled = load(MODELS[name](), [device] * stages, batch=3), []
+    captures = [graphs.captures for graphs in model.runner.all_graphs()]
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for length in LENGTHS:
+        assert len(model.generate([5] * length, 3, stop_tokens=()).tokens) == 3
+    model.generate_batch([[5] * length for length in LENGTHS[:5]], 20, 0.7, top_p=0.9)
+    assert not compiled
+    assert [graphs.captures for graphs in model.runner.all_graphs()] == captures
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["nemotron-tiny", "qwen-tiny"])
+def test_loading_has_run_each_of_torch_s_kernels_that_a_request_runs(device, monkeypatch, tmp_path, name):
+    """Their code is loaded at first use, which takes milliseconds."""
+    monkeypatch.delenv("TRITONKERN_NO_WARMUP", raising=False)
+    write_gguf(MODELS[name](), path := tmp_path / "model.gguf")
+    model, generator = load(path, device), torch.cuda.get_rng_state(device)
+    at_load = {share.name for share in kernel_shares(lambda: load(path, device), device)}
+    assert torch.equal(torch.cuda.get_rng_state(device), generator)
+
+    def requests():
+        for length, options in (1, {}), (67, {"seed": 1}), (1024, {"stop_tokens": [3]}), (2048, {"temperature": 0.7}):
+            model.generate([5] * length, 3, **options)
+
+    in_requests = {share.name for share in kernel_shares(requests, device)}
+    assert not {name for name in in_requests - at_load if "at::" in name or "nvjet" in name}
+
+
+def missed_kernels(file, props, stages=1, kv_cache=None):
+    made = plan.make_plan(file, [torch.device("meta")] * stages, slots=3, mtp=None, kv_cache=kv_cache)
+    warmed = model_launches(made, props)
+    rounds = Rounds(Runner(read_network(file, made), replace(made, first_capacity=20001)))
+    with recording(props) as launches:
+        for length in LENGTHS:
+            rounds.runner.clear(1)
+            logits = rounds.runner.prefill(rounds.positions.new_zeros(length), 1)
+            rounds.start(1, logits, 5, rounds.positions[1])
+        for drafts in range(made.drafting.drafts + 1):
+            rounds.run(3, drafts, Drafter())
+    return {str(launch.kernel) for launch in distinct(warmed + launches, props)[len(warmed) :]}
+
+
+if __name__ == "__main__":
+    plan.free_bytes = lambda device: 64 << 30
+    for arch in ("gfx90a", "gfx1151", "sm_90"):
+        for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
+            assert not (missed := missed_kernels(file, KNOWN_DEVICES[arch])), (arch, file.name, missed)
+            assert arch != "gfx90a" or not (missed := missed_kernels(file, KNOWN_DEVICES[arch], 3, "q8_0")), (
+                file.name,
+                missed,
+            )

@@ -1,0 +1,80 @@
+"""No prompt of 1 to 131,072 tokens needs a kernel that the warm-up did not compile, by Triton's own keys for AMD."""
+
+from copy import copy
+
+import pytest
+import torch
+
+from tests.processes import run_without_interpreter
+from tritonkern.engine import plan
+from tritonkern.engine.runner import Runner
+from tritonkern.engine.warmup import model_launches
+from tritonkern.mmq.tiles import Product, choose
+from tritonkern.nets.decoder import layer_kinds, weights_of
+from tritonkern.runtime.compiling import variant
+from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.runtime.launch import recording
+from tritonkern.synthetic.model import synthetic_model
+
+LONGEST = 131072
+
+
+def test_no_length_needs_a_variant_outside_the_warmed_set(request):
+    """Triton tells variants apart only outside its interpreter, so this runs the file's last lines in a new process."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("AMD's keys need no GPU, so this runs without --gpu")
+    done = run_without_interpreter(__file__)
+    assert done.returncode == 0, done.stderr
+
+
+def telling_lengths(network, props, longest):
+    """Every length of a pass is put in a class by its matmuls' tiles, and the ends of each class are tried.
+
+    So are the neighbours of the lengths at which a matmul's input or output reaches 2 GiB, and a ladder of odd ones.
+    """
+    products = {Product(0, 1, 0, *network.output.shape, "f16"): network.output.ggml_type}
+    for layer in network.layers:
+        for w in weights_of(layer.block):
+            routing = (layer.block.routing.top, w.shape[0]) if len(w.shape) == 3 else (1, 0)
+            products[Product(0, *routing, *w.shape[-2:], "f16")] = w.ggml_type
+    classes = {}
+    for length in range(1, longest + 1):
+        choices = (choose(props, each._replace(tokens=length), None, kind) for each, kind in products.items())
+        classes.setdefault(tuple((tile, any(split)) for tile, split in choices), []).append(length)
+    widths = {size * each.top * width for each in products for width in (each.rows, each.columns) for size in (2, 4)}
+    lengths = {
+        *(members[end] for members in classes.values() for end in (0, -1)),
+        *(2**31 // width + step for width in widths for step in (-1, 1)),
+        *(int(1.3**rung) | 1 for rung in range(40)),
+    }
+    return sorted(length for length in lengths if length <= longest)
+
+
+def missed_kernels(file, props):
+    # With five slots the KV cache starts below 2 GiB, and grows past it.
+    made = plan.make_plan(file, torch.device("meta"), slots=5, mtp=None)
+    warmed = {variant(launch, props) for launch in model_launches(made, props)}
+    network = copy(made.outline)
+    network.layers = [*layer_kinds(network.layers), network.layers[-1]]
+    runner, missed, sides = Runner(network, made), {}, set()
+    lengths = telling_lengths(network, props, runner.micro_batch)
+    for capacity, tried in (0, lengths), (0, [LONGEST - 1, LONGEST]), (made.context, lengths[::4]):
+        runner.reserve(capacity)
+        for length in tried:
+            tokens = torch.zeros(length, dtype=torch.int64, device="meta")
+            with recording(props) as launches:
+                list(runner.all_logits(tokens))
+                runner.clear()
+                runner.prefill(tokens)
+                runner.decode(tokens[None, :1])
+            sides.add(max(runner.cache.sizes()) >= 2**31)
+            missed |= {launch.kernel.__name__: length for launch in launches if variant(launch, props) not in warmed}
+    assert sides == {False, True}
+    return missed
+
+
+if __name__ == "__main__":
+    plan.free_bytes = lambda device: 64 << 30
+    for arch in ("gfx90a", "gfx1151"):
+        for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
+            assert not (missed := missed_kernels(file, KNOWN_DEVICES[arch])), (arch, file.name, missed)

@@ -1,0 +1,242 @@
+"""Runs one of a model's op calls on random activations, and compares it with the op's float64 reference.
+
+The call keeps its weights, shapes and strides, so it runs the same compiled variant as the model does. The reference
+computes only a sample of a large result, which keeps it cheap on cards that are slow in float64.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonkern.mmq.prologue import Rows
+from tritonkern.quant.layout import PANEL
+from tritonkern.quant.packing import unpack
+from tritonkern.ref import attention, quant
+from tritonkern.ref.accuracy import Q8_0_ERROR, TOLERANCES, relative_error
+from tritonkern.ref.formats import format_of
+from tritonkern.runtime.intercepting import Op
+
+Arguments = dict[str, Any]
+# What the kernels gave, and what the reference did.
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+# The arguments that hold one entry for each token, and those that hold a state.
+PER_TOKEN = {
+    *("x", "dt", "B", "C", "z", "q", "k", "v", "g", "beta", "up", "gate", "row_gate"),
+    *("residual", "first", "second", "target_logits"),
+}
+STATES = {"initial_state", "states"}
+# A matmul's sample is this many tokens by twice as many rows. Other ops are compared up to MOST_TOKENS.
+SAMPLE, MOST_TOKENS = 256, 1024
+# Enough keys that a decoding program of attention takes several blocks.
+DECODING_START, PREFILL_START = 4200, 37
+# The limit is this many times the loosest promise of any op, and for a single row ROW_MARGIN times more.
+MARGIN, ROW_MARGIN = 2, 5
+
+
+def _widened(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+
+
+def _wide(args: Arguments, tokens: Any = ...) -> Arguments:
+    """A float64 copy, with only `tokens` of each argument that has them."""
+    return {
+        name: _widened(value[tokens] if name in PER_TOKEN and value is not None else value)
+        for name, value in args.items()
+    }
+
+
+def _tensors(result: Any) -> tuple[Tensor, ...]:
+    return () if result is None else (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def _blocks(data: Tensor, ggml_type: int, columns: int, rows: Tensor) -> Tensor:
+    """Some `rows` of a matrix, as the file stores them."""
+    if data.dtype == torch.uint8:
+        return data[rows]
+    panels, index = (rows // PANEL).unique(return_inverse=True)
+    return unpack(data[panels], format_of(ggml_type), len(panels) * PANEL, columns)[index * PANEL + rows % PANEL]
+
+
+class Comparison:
+    """Has a method for each op that needs its own sample or inputs. The others are compared `whole`."""
+
+    def __init__(self, op: Op, args: Arguments) -> None:
+        self.op, self.args, self.device = op, dict(args), next(iter(args.values())).device
+        self.generator = torch.Generator(self.device).manual_seed(0)
+
+    def failure(self) -> str | None:
+        """How the kernels differ from the reference, or None if they agree. FloatingPointError if nobody can tell."""
+        for name in (PER_TOKEN | STATES) & self.args.keys():
+            if self.args[name] is not None:
+                self.args[name].normal_(generator=self.generator)
+        types = {value.dtype for value in self.args.values() if isinstance(value, Tensor)}
+        rounds_to_bf16 = torch.bfloat16 in (*types, self.args.get("dtype"))
+        limit = MARGIN * TOLERANCES["moe_block"][torch.bfloat16 if rounds_to_bf16 else torch.float16]
+        limit += Q8_0_ERROR if torch.int8 in types else 0
+        for out, expected in self._method()():
+            if not out.is_floating_point():
+                if wrong := int((out != expected).sum()):
+                    return f"{wrong:,} of {out.numel():,} integers differ"
+                continue
+            if not expected.isfinite().all():
+                raise FloatingPointError("the op's weights are not finite")
+            rows = (each.flatten(2) if each.dim() > 2 else each for each in (out, expected))
+            error, worst = relative_error(out, expected), relative_error(*rows, per_row=True)
+            if error > limit or worst > ROW_MARGIN * limit:
+                return f"its relative error is {error:.2g} ({worst:.2g} in the worst row), and the limit is {limit:.2g}"
+        return None
+
+    def _method(self) -> Callable[[], Pairs]:
+        parameters = self.op.parameters
+        if parameters[0] == "values":
+            return self.row_writer
+        if "cu_seqlens" in parameters:
+            return self.scan
+        return self.step if "record" in parameters else getattr(self, self.op.name, self.whole)
+
+    def _run(self, **changes: Any) -> Any:
+        return self.op.launcher(*(self.args | changes).values())
+
+    def _integers(self, count: int, *shape: int) -> Tensor:
+        return torch.randint(count, shape, generator=self.generator, device=self.device)
+
+    def _sample(self, count: int) -> Tensor:
+        """Up to SAMPLE of `count`, from the last one back. An odd stride reaches every position within a tile."""
+        stride = max(count // SAMPLE - 1, 0) | 1
+        return torch.arange(count - 1, -1, -stride, device=self.device)[:SAMPLE]
+
+    def _scale_rows(self) -> Tensor | None:
+        scales = self.args["scales"]
+        return None if scales is None else scales.uniform_(0.5, 1, generator=self.generator)
+
+    def whole(self) -> Pairs:
+        wide = _wide(self.args)
+        yield from zip(_tensors(self._run()), _tensors(self.op.reference(*wide.values())), strict=True)
+        yield from ((self.args[name], wide[name]) for name in self.op.mutates)
+
+    def row_writer(self) -> Pairs:
+        tokens, (values, scales) = slice(-MOST_TOKENS, None), list(self.args.values())[:2]
+        wide = _wide(self.args | {"values": values[tokens], "scales": None}, tokens)
+        self._run()
+        self.op.reference(*wide.values())
+        yield Rows(values[tokens], None if scales is None else scales[tokens]).floats(), wide["values"]
+        yield from ((self.args[name][tokens], wide[name]) for name in self.op.mutates[2:])
+
+    def scan(self) -> Pairs:
+        tokens = slice(None), slice(MOST_TOKENS)
+        (out, state), expected = self._run(cu_seqlens=self._whole_sequence()), _wide(self.args, tokens)
+        expected_out, expected_state = self.op.reference(*(expected | {"cu_seqlens": None}).values())
+        yield out[tokens], expected_out
+        if out.shape[1] <= MOST_TOKENS:
+            yield state, expected_state
+
+    def _whole_sequence(self) -> Tensor | None:
+        bounds, length = self.args["cu_seqlens"], next(iter(self.args.values())).shape[1]
+        return None if bounds is None else bounds.new_tensor([0, length])
+
+    def step(self) -> Pairs:
+        """A speculative step, and then a plain one that accepts it. Only the slots in use are widened."""
+        slots, states, record = (self.args[name] for name in ("slots", "states", "record"))
+        wide = _wide(self.args | {"states": states[slots], "record": record[slots], "slots": None})
+        count = min(list(self.args.values())[1].shape[1], record.shape[-2])
+        for speculative, tokens, accepted in (True, slice(count), 0), (False, slice(None), count):
+            rollback = {"speculative": speculative, "accepted": torch.full_like(slots, accepted)}
+            given, wide_given = (
+                {name: value[:, tokens] for name, value in args.items() if name in PER_TOKEN and value is not None}
+                for args in (self.args, wide)
+            )
+            yield self._run(**given, **rollback), self.op.reference(*(wide | wide_given | rollback).values())
+        yield states[slots], wide["states"]
+
+    def matmul(self) -> Pairs:
+        args, scales = self.args, self._scale_rows()
+        tokens, rows = self._sample(len(args["x"])), torch.arange(args["rows"], device=self.device)
+        rows = rows if len(rows) <= 2 * SAMPLE else torch.cat([rows[:SAMPLE], rows[-SAMPLE:]])
+        x = Rows(args["x"][tokens].double(), None if scales is None else scales[tokens]).floats()
+        blocks = _blocks(args["data"], args["ggml_type"], x.shape[1], rows)
+        sample = {"x": x, "scales": None, "data": blocks, "dtype": torch.float64}
+        yield self._run()[tokens[:, None], rows], self.op.reference(*(args | sample).values())
+
+    def moe_block(self) -> Pairs:
+        """Every expert runs, but only the first and the last have a weight, so that only those two are expanded."""
+        args, scales, experts = self.args, self._scale_rows(), len(self.args["data"][0])
+        ids = args["ids"].copy_(self._integers(experts, *args["ids"].shape))
+        ids[-1, 0], ids[0, -1] = 0, experts - 1
+        compared = (ids == 0) | (ids == experts - 1)
+        args["weights"].copy_(compared)
+        tokens = compared.any(1).nonzero()[:, 0]
+        tokens = tokens[self._sample(len(tokens))]
+        inner, width = args["inner"], args["width"]
+        shapes = (inner, args["x"].shape[1]), (width, inner), (inner, args["x"].shape[1])
+        stacks = [
+            torch.stack([_blocks(data[e], kind, columns, torch.arange(rows, device=self.device)) for e in (0, -1)])
+            for data, kind, (rows, columns) in zip(args["data"], args["types"], shapes, strict=False)
+        ]
+        x = Rows(args["x"][tokens].double(), None if scales is None else scales[tokens]).floats()
+        routing = {"ids": (ids[tokens] > 0).long().where(compared[tokens], -1), "weights": args["weights"][tokens]}
+        sample = {"x": x, "scales": None, **routing, "data": stacks, "dtype": torch.float64}
+        yield self._run()[tokens], self.op.reference(*(args | sample).values())
+
+    def expand(self) -> Pairs:
+        args = self.args
+        ids = self._integers(args["rows"], *args["ids"].shape)
+        sample = self._sample(len(ids))[:32]
+        blocks = _blocks(args["data"], args["ggml_type"], args["columns"], ids[sample])
+        yield self._run(ids=ids)[sample], quant.dequantize(blocks, args["ggml_type"])
+
+    def choose_experts(self) -> Pairs:
+        """Whole eighths tie exactly or not at all, so rounding cannot change the choice."""
+        logits, bias = self.args["logits"], self.args["bias"]
+        logits.copy_(self._integers(32, *logits.shape) / 8)
+        self.args["bias"] = None if bias is None else self._integers(2, len(bias)).float()
+        return self.whole()
+
+    def verify_drafts(self) -> Pairs:
+        logits, settings = self.args["target_logits"], self.args["settings"]
+        self.args["draft_tokens"].copy_(logits.mul_(4)[:, :-1].argmax(2))
+        self.args["settings"] = settings.new_tensor([1, 40, 0.9, 0.01])
+        return self.whole()
+
+    def _move_starts(self, start: int) -> tuple[Tensor, slice]:
+        """Put the new tokens at `start`, or as near as the cache allows. Returns the slots, and the positions used."""
+        length, capacity = self.args["q"].shape[1], self.args["keys"].shape[2]
+        start = max(min(start, capacity - length), 0)
+        self.args["starts"] = torch.full_like(self.args["starts"], start)
+        return self.args["slots"], slice(start, min(start + length, start + MOST_TOKENS, capacity))
+
+    def rope_and_store(self) -> Pairs:
+        args, (slots, positions) = self.args, self._move_starts(PREFILL_START)
+        tokens = slice(None), slice(positions.stop - positions.start)
+        shape = len(slots), args["keys"].shape[1], positions.stop, args["keys"].shape[3]
+        cache = {name: torch.zeros(shape, device=self.device) for name in ("keys", "values")}
+        turned = None if args["turned_q"] is None else args["turned_q"][tokens]
+        own = {"slots": torch.arange(len(slots), device=self.device), "scales": None, "turned_q": turned}
+        wide = _wide(args | cache | own, tokens)
+        self._run()
+        self.op.reference(*wide.values())
+        stored = attention.read_cache(args["keys"], args["values"], args["scales"], (slots, slice(None), positions))
+        yield from zip(stored, (wide[name][:, :, positions] for name in cache), strict=True)
+        if turned is not None:
+            yield turned, wide["turned_q"]
+
+    def attention(self) -> Pairs:
+        """Only the first sequence is compared, since the cache of a large batch would not fit in float64."""
+        args = self.args
+        slots, positions = self._move_starts(DECODING_START if args["decoding"] else PREFILL_START)
+        used = int(slots[0]), slice(None), slice(positions.stop)
+        for which, cache in enumerate(args[name][used] for name in ("keys", "values")):
+            values = torch.randn(cache.shape, generator=self.generator, device=self.device)
+            if args["scales"] is not None:
+                values, args["scales"][used][:, :, which] = attention.quantize(values)
+            cache.copy_(values)
+        if args["lengths"] is not None:
+            args["lengths"] = torch.full_like(args["lengths"], args["q"].shape[1])
+        tokens = slice(1), slice(positions.stop - positions.start)
+        first = {name: None if args[name] is None else args[name][used][None] for name in ("keys", "values", "scales")}
+        first |= {"slots": slots.new_zeros(1), "starts": args["starts"][:1], "lengths": None}
+        yield self._run()[tokens], self.op.reference(*_wide(args | first, tokens).values())

@@ -1,0 +1,160 @@
+"""Activations in the form that the main loop reads: 16 or 8 bits, with scales that rule out overflow."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonkern.mmq.integer import MEANS, SPAN, store_levels
+from tritonkern.mmq.tiles import VENDOR_TOKENS, prefers_vendor_gemm
+from tritonkern.quant.layout import CHUNK
+from tritonkern.runtime.device import DeviceProps
+from tritonkern.runtime.lang.common import downcast, exponent_of, power_of_two
+from tritonkern.runtime.lang.nvidia import pdl_wait
+from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_at
+from tritonkern.runtime.registry import runs_kernels
+
+MAX_WIDTH = 1 << 17
+PIECE_COLUMNS = 1 << 13
+NORM_EXPONENT = tl.constexpr(15)
+MAX_NORM = tl.constexpr(2.0**NORM_EXPONENT.value)
+
+
+class Rows(NamedTuple):
+    """A matrix [T, K] that is `values * scales[:, None]`, or just `values` when there are no scales.
+
+    Scaled values are fp16, and each row's L2 norm is below 2^15. Bounding the norm, and not only the largest value,
+    also bounds every product with the row.
+    """
+
+    values: Tensor
+    scales: Tensor | None
+
+    def floats(self) -> Tensor:
+        return self.values if self.scales is None else self.values * self.scales[:, None]
+
+
+def _has_vendor_route(device: torch.device) -> bool:
+    return prefers_vendor_gemm(props_at(device), VENDOR_TOKENS)
+
+
+# torch.compile cannot trace the choice of a card. This is what torch.compiler.assume_constant_result sets; calling that
+# would import the compiler, which takes a second.
+_has_vendor_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
+    """The result of a kernel that feeds a matmul on `like`'s device. The kernel fills it with `store_row`."""
+    if not runs_kernels(like.device):
+        return Rows(like.new_empty((tokens, width), dtype=torch.float32), None)
+    if tokens >= VENDOR_TOKENS and _has_vendor_route(like.device):
+        return Rows(like.new_empty((tokens, width), dtype=torch.bfloat16), None)
+    return Rows(like.new_empty((tokens, width), dtype=torch.float16), like.new_empty(tokens, dtype=torch.float32))
+
+
+@triton.jit
+def _normalise(x: tl.tensor, BOUNDED: tl.constexpr = True) -> tuple[tl.tensor, tl.tensor]:
+    """x over a power of two that brings its norm, or if not BOUNDED its largest value, near 2^15; and that power."""
+    largest = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x))), -110), 126)
+    x *= power_of_two(-largest)  # so that squares neither overflow nor vanish
+    norm = tl.full((), 2, tl.int32)  # the largest value is now below 2^2
+    if BOUNDED:
+        norm = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
+    return x * power_of_two(-norm + NORM_EXPONENT), power_of_two(largest + norm - NORM_EXPONENT)
+
+
+@triton.jit
+def store_row(
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    width: int,
+    columns: tl.tensor,
+    x: tl.tensor,
+    BOUNDED: tl.constexpr = True,
+) -> None:
+    """Write the float32 `x`, which holds all `columns` of one row. Columns from `width` on are ignored."""
+    if scales is not None:
+        x, scale = _normalise(tl.where(columns < width, x, 0.0), BOUNDED)
+        tl.store(scales + row, scale)
+    tl.store(values + row.to(tl.int64) * width + columns, downcast(x, values.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def _read(row: tl.tensor, columns: tl.tensor, width: int) -> tl.tensor:
+    return tl.load(row + columns, columns < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def scale_rows(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, BLOCK: tl.constexpr, BOUNDED: tl.constexpr
+) -> None:
+    pdl_wait()
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    store_row(values, scales, row, width, columns, _read(x + row.to(tl.int64) * width, columns, width), BOUNDED)
+
+
+@triton.jit
+def quantize_rows(
+    x: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tuple,
+    width: int,
+    BLOCK: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    """A row of several PIECES is read twice: for its scale, and then to be quantized."""
+    pdl_wait()
+    row, rows, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
+    x += row * width
+    peaks = _read(x, columns, width)
+    for piece in tl.static_range(1, PIECES):
+        peaks = tl.maximum(tl.abs(peaks), tl.abs(_read(x, piece * BLOCK + columns, width)), tl.PropagateNan.ALL)
+    inputs, scale = _normalise(peaks, False)
+    tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
+    for piece in tl.static_range(PIECES):
+        if PIECES > 1:
+            inputs = _read(x, piece * BLOCK + columns, width) * power_of_two(-exponent_of(scale))
+        store_levels(levels, blocks, row, rows, width, piece * BLOCK, inputs)
+
+
+class Operand(NamedTuple):
+    """What the main loop reads: fp16 or fp32 `values` with optional `scales` for rows, or integer.py's int8."""
+
+    values: Tensor
+    scales: Tensor | None
+    blocks: tuple[Tensor, Tensor] | None
+
+
+def _aligned(values: Tensor) -> Tensor:
+    """Packed, from an address that allows the widest loads. Any other would compile a slow variant."""
+    return values.contiguous() if values.data_ptr() % 16 == 0 else values.clone(memory_format=torch.contiguous_format)
+
+
+def prepare(x: Rows, props: DeviceProps, path: str, bounded: bool = False) -> Operand:
+    """Convert x if the main loop cannot read it as it is. With `bounded`, the result is scaled as `Rows` are."""
+    if path == "f32":
+        return Operand(_aligned(x.floats().float()), None, None)
+    if path == "f16" and x.values.dtype == torch.float16:
+        # CDNA matrix units may flush fp16 subnormals, so there even fp16 rows are scaled.
+        if x.scales is not None or not (bounded or props.family == "cdna"):
+            return Operand(_aligned(x.values), x.scales, None)
+    values = _aligned(x.floats())
+    tokens, width = values.shape
+    block = max(ceil_pow2(width), CHUNK if path == "f16" else SPAN.value)
+    # A row this wide fills a compute unit's registers. Reading it twice pays where that skips enough padding.
+    if path == "q8_1" and block > 2 * PIECE_COLUMNS and 4 * width <= 3 * block:
+        block = PIECE_COLUMNS
+    out = values.new_empty(tokens, width, dtype=torch.float16 if path == "f16" else torch.int8)
+    scales = values.new_empty(tokens, dtype=torch.float32)
+    shape = {"BLOCK": block, "num_warps": min(max(block // (16 * props.warp_size), 1), 16)}
+    if path == "f16":
+        launch(scale_rows, props, (tokens,), values, out, scales, width, BOUNDED=bounded, **shape)
+        return Operand(out, scales, None)
+    means = values.new_empty(ceil_div(width, SPAN.value), tokens, MEANS.value, dtype=torch.float16)
+    blocks = scales.new_empty(width // CHUNK, tokens), means
+    launch(quantize_rows, props, (tokens,), values, out, scales, blocks, width, PIECES=ceil_div(width, block), **shape)
+    return Operand(out, scales, blocks)

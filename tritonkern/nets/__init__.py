@@ -1,0 +1,1 @@
+"""The decoder, its blocks, and the architectures that are made of them."""

@@ -1,0 +1,6 @@
+"""Choosing tokens on the device: sampling, and the acceptance of drafts."""
+
+from tritonkern.sampling.settings import Sampling
+from tritonkern.sampling.verify import verify_drafts
+
+__all__ = ["Sampling", "verify_drafts"]

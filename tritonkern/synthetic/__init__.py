@@ -1,0 +1,1 @@
+"""Models with real shapes and random weights."""

@@ -1,0 +1,1 @@
+"""`tritonkern check`: a device's results against the references."""

@@ -1,0 +1,1 @@
+"""`tritonkern inspect`: each kernel's compiled code, for a GPU that need not be present."""

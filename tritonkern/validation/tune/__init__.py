@@ -1,0 +1,1 @@
+"""`tritonkern tune`: a search for faster matmul tiles."""

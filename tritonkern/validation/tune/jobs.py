@@ -1,0 +1,81 @@
+"""What `tune` works on: one job for each entry of the tuning file that a model's matmuls would look up."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from tritonkern.files.model_file import ModelFile
+from tritonkern.mmq.tiles import (
+    DECODE_TOKENS,
+    TOKEN_BUCKETS,
+    Product,
+    default_choice,
+    key_of,
+    path_of,
+    prefers_vendor_gemm,
+)
+from tritonkern.nets.blocks.feed_forward import Mixture
+from tritonkern.nets.build import build_network
+from tritonkern.nets.decoder import weights_of
+from tritonkern.nets.reader import Reader
+from tritonkern.runtime.device import DeviceProps
+
+# A decode job is timed at the tokens of a short draft, and a prefill job as near to a long prompt as is quick.
+DRAFT_TOKENS, PROMPT_TOKENS = 4, 4096
+
+
+class Job(NamedTuple):
+    """`product` is what candidates are timed on. `counts` are token counts that use the same entry."""
+
+    key: str
+    ggml_type: Type
+    product: Product
+    counts: tuple[int, ...]
+
+    @property
+    def decoding(self) -> bool:
+        return self.product.tokens <= DECODE_TOKENS
+
+
+def weight_jobs(props: DeviceProps, ggml_type: Type, product: Product, most_tokens: int) -> Iterator[Job]:
+    """Decoding first, then from the longest prompts to the shortest."""
+    spans: dict[str, list[int]] = {}
+    for tokens in (tokens for tokens in TOKEN_BUCKETS if tokens <= max(most_tokens, DECODE_TOKENS)):
+        if product.experts or not prefers_vendor_gemm(props, tokens, product.rows * product.columns):
+            sized = product._replace(tokens=tokens)
+            tile, _ = default_choice(props, sized, None, ggml_type)
+            spans.setdefault(key_of(sized, ggml_type, tile), []).append(tokens)
+    (key, counts), *prefills = spans.items()
+    yield Job(key, ggml_type, product._replace(tokens=DRAFT_TOKENS), tuple(counts))
+    for key, counts in reversed(prefills):
+        timed = max((tokens for tokens in counts if tokens <= PROMPT_TOKENS), default=counts[0])
+        yield Job(key, ggml_type, product._replace(tokens=timed), tuple(sorted({counts[0], timed})))
+
+
+def model_jobs(props: DeviceProps, files: list[ModelFile], most_tokens: int = TOKEN_BUCKETS[-1]) -> list[Job]:
+    """The most useful first: the weights that a token reads most of, in decoding and in long prompts."""
+    read: Counter[tuple[Type, Product]] = Counter()
+    for file in files:
+        network = build_network(Reader(file, torch.device("meta"), torch.bfloat16))
+        for block in (layer.block for layer in network.layers):
+            for w in weights_of(block):
+                *experts, rows, columns = w.shape
+                top, count = (block.routing.top, experts[0]) if isinstance(block, Mixture) and experts else (1, 0)
+                product = Product(1, top, count, rows, columns, path_of(None, rows))
+                read[w.ggml_type, product] += w.nbytes * top // max(count, 1)
+        # A prompt needs the logits of its last token only.
+        output = Product(0, 1, 0, network.output.shape[0], network.output.shape[1], "f16")
+        read[network.output.ggml_type, output] += network.output.nbytes
+    ranked = [
+        (max(place, 1), rank, job)
+        for rank, ((ggml_type, product), _) in enumerate(read.most_common())
+        if product.path == "f16"
+        for place, job in enumerate(weight_jobs(props, ggml_type, product, most_tokens if product.tokens else 0))
+    ]
+    jobs: dict[str, Job] = {}
+    for *_, job in sorted(ranked, key=lambda each: each[:2]):
+        jobs.setdefault(job.key, job)
+    return list(jobs.values())
