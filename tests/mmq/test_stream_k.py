@@ -7,7 +7,7 @@ import tritonkern as tk
 from tests.mmq.cases import assert_within, weight
 from tritonkern.mmq.kernel import multiply
 from tritonkern.mmq.prologue import Operand
-from tritonkern.mmq.schedule import SWITCH, Split
+from tritonkern.mmq.schedule import STREAM_K_VARIABLE, Split, forcing_stream_k
 from tritonkern.mmq.tiles import Tile
 from tritonkern.ref import matmul as ref
 from tritonkern.runtime.device import KNOWN_DEVICES
@@ -39,12 +39,26 @@ def test_stream_k_has_a_fixed_number_of_programs():
 @pytest.mark.parametrize("text", ["0", "1"])
 def test_the_environment_decides_unless_the_caller_does(text, monkeypatch):
     forced = {"0": grid_on_mi210(2048, False), "1": grid_on_mi210(2048, True)}
-    monkeypatch.setenv(SWITCH, text)
+    monkeypatch.setenv(STREAM_K_VARIABLE, text)
     assert grid_on_mi210(2048) == forced[text]
     assert (grid_on_mi210(2048, False), grid_on_mi210(2048, True)) == (forced["0"], forced["1"])
 
 
 def test_a_mistyped_switch_is_refused(monkeypatch):
-    monkeypatch.setenv(SWITCH, "off")
+    monkeypatch.setenv(STREAM_K_VARIABLE, "off")
     with pytest.raises(ValueError, match="TRITONKERN_STREAM_K is 'off'; expected 0 or 1"):
         grid_on_mi210(2048)
+
+
+@pytest.mark.parametrize("text", ["0", "1"])
+def test_forcing_overrides_the_environment_for_a_while_but_not_the_caller(text, monkeypatch):
+    def grids(stream_k=None):
+        return [grid_on_mi210(tokens, stream_k) for tokens in (1, 2048)]
+
+    expected = {setting: grids(setting) for setting in (True, False, None)}
+    assert expected[True] != expected[None] != expected[False]
+    monkeypatch.setenv(STREAM_K_VARIABLE, text)
+    for setting, forced in expected.items():
+        with forcing_stream_k(setting):
+            assert (grids(), grids(True), grids(False)) == (forced, expected[True], expected[False])
+    assert grids() == expected[text == "1"]

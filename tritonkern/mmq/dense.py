@@ -8,7 +8,7 @@ from torch import Tensor
 from tritonkern.mmq.checks import check_product
 from tritonkern.mmq.kernel import multiply
 from tritonkern.mmq.prologue import Rows, prepare
-from tritonkern.mmq.schedule import setting
+from tritonkern.mmq.schedule import stream_k_setting
 from tritonkern.mmq.tiles import Product, choose, path_of, prefers_vendor_gemm
 from tritonkern.quant.expand import expand
 from tritonkern.quant.weight import QuantWeight, check_weight
@@ -34,7 +34,7 @@ def _launch(
     stream_k: bool | None,
     activations: str | None,
 ) -> Tensor:
-    props, columns, stream_k = props_of(x), x.shape[-1], setting(stream_k)
+    props, columns, stream_k = props_of(x), x.shape[-1], stream_k_setting(stream_k)
     # Scaled rows are rounded already, so the float32 path would gain nothing.
     path = path_of(activations, rows) if scales is None else activations or "f16"
     product = Product(x.numel() // columns, 1, 0, rows, columns, path)

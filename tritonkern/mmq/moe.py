@@ -12,7 +12,7 @@ from tritonkern.mmq.epilogue import Hidden
 from tritonkern.mmq.kernel import multiply
 from tritonkern.mmq.prologue import Operand, Rows, prepare
 from tritonkern.mmq.routing import MAX_EXPERTS, Routes, route
-from tritonkern.mmq.schedule import setting
+from tritonkern.mmq.schedule import stream_k_setting
 from tritonkern.mmq.tiles import DECODE_TOKENS, Product, choose, goes_singly, path_of
 from tritonkern.quant import dequantize
 from tritonkern.quant.weight import QuantWeight, check_weight
@@ -30,7 +30,7 @@ class _Routed:
     """One batch's routing, which any number of products with its experts can share."""
 
     def __init__(self, ids: Tensor, experts: int, stream_k: bool | None, path: str = "f16") -> None:
-        self.props, self.ids, self.slots, self.stream_k = props_of(ids), ids, ids.numel(), setting(stream_k)
+        self.props, self.ids, self.slots, self.stream_k = props_of(ids), ids, ids.numel(), stream_k_setting(stream_k)
         self.experts, self.path = experts, path
         self.routes: dict[int, Routes] = {}
 

@@ -11,12 +11,16 @@ A second kernel adds a tile's slots in a fixed order.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-SWITCH = "TRITONKERN_STREAM_K"
+STREAM_K_VARIABLE = "TRITONKERN_STREAM_K"
+_forced: ContextVar[bool | None] = ContextVar("forced_stream_k")
 
 
 class Split(NamedTuple):
@@ -26,13 +30,25 @@ class Split(NamedTuple):
     parts: int = 0
 
 
-def setting(stream_k: bool | None) -> bool | None:
-    """The caller's choice, else the environment's."""
+@contextmanager
+def forcing_stream_k(stream_k: bool | None) -> Iterator[None]:
+    """In this thread, turn stream-K on or off, or with None make it automatic, whatever the environment says."""
+    token = _forced.set(stream_k)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def stream_k_setting(stream_k: bool | None = None) -> bool | None:
+    """A call's own argument, else that of `forcing_stream_k`, else the environment's. None is automatic."""
     if stream_k is not None:
         return stream_k
-    text = os.environ.get(SWITCH)
+    with suppress(LookupError):
+        return _forced.get()
+    text = os.environ.get(STREAM_K_VARIABLE)
     if text and text not in ("0", "1"):
-        raise ValueError(f"{SWITCH} is {text!r}; expected 0 or 1")
+        raise ValueError(f"{STREAM_K_VARIABLE} is {text!r}; expected 0 or 1")
     return text == "1" if text else None
 
 
