@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from tritonkern.mmq import matmul
 from tritonkern.modules.pretrained import guard_save_pretrained
 from tritonkern.quant import QuantWeight, dequantize
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.checks import FLOATS, INDICES, check_tensor
+from tritonkern.runtime.trees import tree_map
 
 BLOCKS, TYPE = "blocks", "ggml_type"
 
@@ -61,7 +61,7 @@ class QuantParameter(nn.Module):
         first = args[0] if args else (kwargs or {}).get("tensor")
         if isinstance(first, cls) and func.__name__.endswith("_") and not func.__name__.endswith("__"):
             raise TypeError(f"{func.__name__} cannot change a quantized weight in place")
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        args, kwargs = tree_map(lambda leaf: leaf.dequantize() if isinstance(leaf, cls) else leaf, (args, kwargs))
         return func(*args, **kwargs or {})
 
     def extra_repr(self) -> str:

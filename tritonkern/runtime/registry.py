@@ -2,7 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import contains
 from types import UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -12,30 +14,36 @@ from torch import Tensor
 
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.intercepting import Op, interceptor
+from tritonkern.runtime.internals import constant_result, needs_dispatcher
 from tritonkern.runtime.lang.common import INTERPRETED
 from tritonkern.runtime.launch import is_redirected
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
 _library = torch.library.Library("tritonkern", "FRAGMENT")
+_references_only = ContextVar("references_only", default=False)
+
+
+@contextmanager
+def using_references() -> Iterator[None]:
+    """In this thread, ops on CPU tensors run their references, even in a process that interprets kernels."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
+
+
+@constant_result  # torch.compile cannot trace a ContextVar
+def _cpu_runs_kernels() -> bool:
+    if _references_only.get() or os.environ.get("TRITON_INTERPRET") == "0":
+        return False
+    return bool(INTERPRETED) or is_redirected("cpu")
 
 
 def runs_kernels(device: torch.device) -> bool:
     """Whether ops on `device` run Triton kernels. If not, they run the references."""
-    if device.type != "cpu":
-        return True
-    return (bool(INTERPRETED) or is_redirected("cpu")) and os.environ.get("TRITON_INTERPRET") != "0"
-
-
-def _is_intercepted() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler must see each op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
+    return device.type != "cpu" or _cpu_runs_kernels()
 
 
 def _exact_types(hint: Any) -> set[type]:
@@ -102,7 +110,7 @@ def register(
             return op(*args, **keywords)
         if intercept := interceptor.get():
             return intercept(record, dict(zip(record.parameters, args, strict=False)) | keywords)
-        if not (keywords or _is_intercepted()) and are_plain(args):
+        if not (keywords or needs_dispatcher()) and are_plain(args):
             if args[0].is_cuda:
                 return on_gpu(*args)
             if args[0].is_cpu:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tritonkern.runtime.internals import watching_ops
 from tritonkern.timing.clocks import wait_for
 
 
@@ -20,22 +20,23 @@ class Share(NamedTuple):
     share: float
 
 
-class _OpClock(TorchDispatchMode):
+def _op_seconds(action: Callable[[], object]) -> dict[str, list[float]]:
     """Times each outermost op. A reference makes millions of small calls, too many for torch's profiler."""
+    times: dict[str, list[float]] = {}
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.times: dict[str, list[float]] = {}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def timed(name: str, arguments: Any, run: Callable[[], Any]) -> Any:
         began = time.perf_counter()
-        result = op(*args, **(kwargs or {}))
-        self.times.setdefault(op.name(), []).append(time.perf_counter() - began)
+        result = run()
+        times.setdefault(name, []).append(time.perf_counter() - began)
         return result
+
+    with watching_ops(timed):
+        action()
+    return times
 
 
 def _exclusive_seconds(spans: Iterable[tuple[float, float, str]]) -> dict[str, list[float]]:
-    """From (start, end, name) in microseconds. A kernel that starts early waits, so its time runs from the last end."""
+    """From (start, end, name) in microseconds. Under PDL kernels overlap, so each is timed from the last one's end."""
     times: dict[str, list[float]] = {}
     busy_until = -math.inf
     for start, end, name in sorted(spans):
@@ -60,9 +61,7 @@ def kernel_shares(action: Callable[[], object], device: torch.device) -> list[Sh
             for name, seconds in _exclusive_seconds(spans).items():
                 times.setdefault(name, []).extend(seconds)
     else:
-        with _OpClock() as clock:
-            action()
-        times = clock.times
+        times = _op_seconds(action)
     total = sum(map(sum, times.values()))
     shares = [Share(name, len(each), sum(each), sum(each) / total) for name, each in times.items()]
     return sorted(shares, key=lambda share: -share.seconds)
