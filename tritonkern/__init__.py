@@ -1,18 +1,19 @@
-"""Triton kernels that run GGUF hybrid models on AMD GPUs."""
+"""Triton kernels that run GGUF hybrid models on AMD GPUs.
+
+Each name is imported at its first use, so a user of one kernel loads no other, and no tokenizer or model.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-try:
-    import_module("tritonkern.runtime")
-except ImportError:
-    pass  # Triton is absent or old. The first use of a name says so, which lets the command do it in one line.
-else:
-    # Importing these registers torch.ops.tritonkern, which an exported program needs before any name is used.
+if TYPE_CHECKING:
     from tritonkern.compat.transformers import patch_transformers
     from tritonkern.delta import delta_scan, delta_step
+    from tritonkern.engine.generation import Generation
     from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
     from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
+    from tritonkern.model.loading import load
+    from tritonkern.model.model import Conversation, Model
     from tritonkern.modules import (
         QuantEmbedding,
         QuantExperts,
@@ -26,17 +27,26 @@ else:
     from tritonkern.sampling import verify_drafts
     from tritonkern.ssd import ssd_scan, ssd_step
 
-if TYPE_CHECKING:
-    from tritonkern.engine.generation import Generation
-    from tritonkern.model.loading import load
-    from tritonkern.model.model import Conversation, Model
-
-# These load at their first use, so a user of the kernels imports no tokenizer and no model.
-_LAZY = {
-    "Conversation": "model.model",
-    "Generation": "engine.generation",
-    "Model": "model.model",
-    "load": "model.loading",
+_NAMES_BY_MODULE = {
+    "compat.transformers": ("patch_transformers",),
+    "delta": ("delta_scan", "delta_step"),
+    "engine.generation": ("Generation",),
+    "layers.conv": ("causal_conv1d", "causal_conv1d_step"),
+    "mmq": ("Experts", "matmul", "moe_block", "moe_matmul"),
+    "model.loading": ("load",),
+    "model.model": ("Conversation", "Model"),
+    "modules": (
+        "QuantEmbedding",
+        "QuantExperts",
+        "QuantLinear",
+        "load_quantized",
+        "quantize",
+        "quantize_",
+        "save_quantized",
+    ),
+    "quant": ("QuantWeight", "dequantize", "embed"),
+    "sampling": ("verify_drafts",),
+    "ssd": ("ssd_scan", "ssd_step"),
 }
 
 __all__ = [
@@ -73,7 +83,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_module("tritonkern.runtime")  # raises if Triton is absent or old
-    return getattr(import_module(f"tritonkern.{_LAZY[name]}"), name)
+    module = next(module for module, names in _NAMES_BY_MODULE.items() if name in names)
+    globals()[name] = getattr(import_module(f"tritonkern.{module}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -3,11 +3,9 @@
 from types import SimpleNamespace
 
 import triton.compiler
+from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
-
-from tritonkern.runtime import starting
-from tritonkern.runtime.compiling import target_of
 
 
 class Driver:
@@ -23,7 +21,8 @@ class Driver:
         return device, self.stream
 
     def get_current_target(self):
-        return target_of(self.props)
+        arch = self.props.arch
+        return GPUTarget(self.props.backend, int(arch[3:]) if arch.startswith("sm_") else arch, self.props.warp_size)
 
 
 class FakeGpu(Driver):
@@ -31,13 +30,13 @@ class FakeGpu(Driver):
 
     def __init__(self, props, monkeypatch):
         super().__init__(props)
-        self.started = []
+        self.started, self.compiled = [], 0
         monkeypatch.setattr(driver, "_active", self)
         monkeypatch.setattr(triton.compiler, "compile", self.compile)
-        monkeypatch.setattr(starting, "_known", {})
 
     def compile(self, src, **_):
-        return _Variant(src, self.launcher)
+        self.compiled += 1
+        return _FakeKernel(src, self.launcher)
 
     def launcher(self, x, y, z, stream, function, metadata, launch_metadata, before, after, *args):
         if before is not None:
@@ -45,7 +44,7 @@ class FakeGpu(Driver):
         self.started.append(((x, y, z), stream, function, metadata, args))
 
 
-class _Variant(CompiledKernel):
+class _FakeKernel(CompiledKernel):
     def __init__(self, src, launcher):
         self.src, self.name, self._run = src, src.name, launcher
         self.function, self.packed_metadata = object(), SimpleNamespace(of=id(self))

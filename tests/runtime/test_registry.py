@@ -11,6 +11,7 @@ import tritonkern
 from tests.calls import Calls
 from tests.runtime.op_cases import CASES
 from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.internals import USES_TORCH_INTERNALS
 
 each_op = pytest.mark.parametrize("name", CASES)
 
@@ -138,6 +139,7 @@ class Dispatches:
         return self.dispatch(*args, **keywords)
 
 
+@pytest.mark.skipif(not USES_TORCH_INTERNALS, reason="an untested torch dispatches every call")
 @pytest.mark.parametrize("name", [name for name in CASES if name != "commit_tokens"])  # its case uses keywords
 def test_a_plain_call_goes_around_the_dispatcher(monkeypatch, device, name):
     function, keywords = build(name, device)

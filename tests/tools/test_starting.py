@@ -30,10 +30,3 @@ def test_no_triton_is_one_line(no_triton, command):
 def test_no_triton_is_an_import_error_at_the_first_name(no_triton):
     last = python("-c", "from tritonkern import matmul", first=no_triton).stderr.splitlines()[-1]
     assert last.startswith("ImportError: tritonkern needs Triton")
-
-
-def test_importing_registers_the_ops_and_loads_no_model_code():
-    script = """import sys, tritonkern.mmq.dense, torch, tritonkern as tk
-assert torch.ops.tritonkern.ssd_scan and tk.ref.formats and "tritonkern.model" not in sys.modules
-assert all(callable(getattr(tk, name)) for name in tk.__all__) and callable(tk.matmul)"""
-    assert python("-c", script).stderr == ""

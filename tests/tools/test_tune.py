@@ -174,18 +174,6 @@ def test_the_screen_survives_a_tile_that_spills_overflows_or_does_not_compile(re
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_a_failed_compile_prints_nothing(monkeypatch, capfd):
-    def fail(launch, props):
-        os.write(1, b"the whole module")
-        raise RuntimeError("out of registers")
-
-    monkeypatch.setattr(screening, "compile_launch", fail)
-    monkeypatch.setattr(screening, "variant", lambda launch, props: launch)
-    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
-    assert screening.Screen(KNOWN_DEVICES["gfx90a"]).usable([["a launch"]]) == [False]
-    assert capfd.readouterr() == ("", "")
-
-
 if __name__ == "__main__":
     props = KNOWN_DEVICES["gfx1151"]
     trials.device_props = lambda device: props

@@ -1,6 +1,5 @@
 """The one place where kernels are launched, so that launches can also be recorded, compiled ahead or emulated."""
 
-import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.runtime.jit import JITCallable
 
 from tritonkern.runtime.device import DeviceProps, device_props
-from tritonkern.runtime.starting import start
+from tritonkern.runtime.internals import boolean_comparisons, hash_callees_first, run_kernel
+from tritonkern.runtime.lang.common import INTERPRETED
 
 
 class Launch(NamedTuple):
-    """A kernel call that has not been run. `options` holds its constants and Triton's launch options."""
+    """A kernel call that has not been run. `options` holds its constexprs and Triton's launch options."""
 
     kernel: Any
     grid: tuple[int, ...]
@@ -59,7 +58,7 @@ def is_redirected(device_type: str) -> bool:
 
 
 def props_at(device: torch.device) -> DeviceProps:
-    """The card that a launcher chooses tiles for."""
+    """The device that a launcher chooses tiles for."""
     active = _redirection.get()
     return active.props if active else device_props(device)
 
@@ -68,29 +67,20 @@ def props_of(tensor: Tensor) -> DeviceProps:
     return props_at(tensor.device)
 
 
-def _hash_callees_first(function: Any) -> object:
-    """Triton 3.6 gives a kernel another key in the disk cache if a function that it calls has been hashed before.
-
-    Without one order, a program that calls its ops in a new order would compile them all again.
-    """
-    names = (each.argval for each in dis.get_instructions(function.fn) if each.opname == "LOAD_GLOBAL")
-    for callee in map(function.fn.__globals__.get, names):
-        if isinstance(callee, JITCallable) and callee.hash is None and callee is not function:
-            _hash_callees_first(callee)
-    return function.cache_key
-
-
 def launch(kernel: Any, props: DeviceProps, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` over `grid`, which may be empty. The kernel must call `pdl_wait()` before it loads."""
-    if getattr(kernel, "hash", "interpreted") is None:
-        _hash_callees_first(kernel)
     options.setdefault("enable_fp_fusion", True)  # Triton's default changes between versions
     if props.uses_pdl:
         options["launch_pdl"] = True
     if active := _redirection.get():
+        hash_callees_first(kernel)
         active.run(Launch(kernel, grid, args, options))
     elif 0 not in grid:
-        start(kernel, props, grid, args, options)
+        run_kernel(kernel, props, grid, args, options)
+
+
+if INTERPRETED:
+    launch = boolean_comparisons()(launch)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,31 +1,10 @@
 """Small Triton functions that every kernel shares. They hide where the interpreter differs from a GPU."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-def _type_comparisons() -> None:
-    """Triton 3.9's interpreter gives a comparison its operands' type, and then rejects a scalar one in a mask."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    binary_op = InterpreterBuilder.binary_op
-
-    def typed(*args: Any) -> Any:
-        result = binary_op(*args)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
-
-    InterpreterBuilder.binary_op = typed
-
-
-if INTERPRETED:
-    _type_comparisons()
 
 
 @triton.jit
@@ -41,16 +20,16 @@ def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """a @ b + total in float32, for 16-bit operands.
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """a @ b + acc in float32, for 16-bit operands.
 
-    The interpreter multiplies bf16 wrongly, and in float32 its rounding depends on a row's place in the tile.
+    The interpreter multiplies bf16 wrongly, and in float32 its rounding depends on a row's position in the tile.
     """
     if INTERPRETED:
         result = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
-        result = (result if total is None else result + total).to(tl.float32)
+        result = (result if acc is None else result + acc).to(tl.float32)
     else:
-        result = tl.dot(a, b, total)
+        result = tl.dot(a, b, acc)
     return result
 
 

@@ -1,4 +1,4 @@
-"""A remembered kernel against Triton's own launch: the launcher must get the same code and the same arguments."""
+"""A cached launch against Triton's own launch: the launcher must get the same code and the same arguments."""
 
 import itertools
 
@@ -13,8 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tests.runtime.fake_gpu import FakeGpu
 from tests.runtime.op_cases import CASES
 from tritonkern.runtime.device import KNOWN_DEVICES
+from tritonkern.runtime.internals import USES_TRITON_INTERNALS, run_kernel
 from tritonkern.runtime.launch import recording
-from tritonkern.runtime.starting import start
+
+pytestmark = pytest.mark.skipif(not USES_TRITON_INTERNALS, reason="an untested Triton launches every kernel itself")
 
 ARCHES = ["sm_90", "gfx90a"]
 
@@ -37,7 +39,7 @@ class Counted(JITFunction):
 
 
 def check(gpu, kernel, grid, *args, **options):
-    start(kernel, gpu.props, grid, args, options)
+    run_kernel(kernel, gpu.props, grid, args, options)
     JITFunction.run(kernel, *args, grid=grid, warmup=False, **options)
     (*ours, our_args), (*theirs, their_args) = gpu.started[-2:]
     assert ours == theirs
@@ -88,10 +90,10 @@ def test_a_constant_by_position_or_a_tensor_by_name_is_left_to_triton(gpu):
 def test_hooks_and_debug_mode_still_apply(gpu, monkeypatch):
     kernel, seen, chain = JITFunction(example), [], HookChain()
     chain.add(seen.append)
-    start(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
+    run_kernel(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
     for hook in chain, seen.append, None:
         monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", hook)
-        start(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
+        run_kernel(kernel, gpu.props, (1,), (None, 2, None), {"SIZE": 4})
     assert len(seen) == 2
     monkeypatch.setattr(triton.knobs.runtime, "debug", True)
     check(gpu, kernel, (1,), None, 2, None, SIZE=4)
@@ -99,7 +101,7 @@ def test_hooks_and_debug_mode_still_apply(gpu, monkeypatch):
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("name", CASES)
-def test_every_op_starts_its_kernels_directly_the_second_time(monkeypatch, device, name, arch):
+def test_every_op_launches_its_kernels_directly_the_second_time(monkeypatch, device, name, arch):
     function, keywords = CASES[name](device)
     with recording(KNOWN_DEVICES[arch]) as launches:
         function(**keywords)
@@ -109,6 +111,7 @@ def test_every_op_starts_its_kernels_directly_the_second_time(monkeypatch, devic
         stock = each.kernel
         unspecialised = stock.do_not_specialize if device.type == "cuda" else stock.kwargs["do_not_specialize"]
         kernel = Counted(stock.fn, do_not_specialize=unspecialised)
+        kernel.hash = stock.__name__  # Triton cannot hash the interpreted functions that it may call
         for _ in range(2):
             check(gpu, kernel, each.grid, *each.args, **each.options)
         assert kernel.runs <= 1
