@@ -1,6 +1,6 @@
 """`pytest` runs kernels in Triton's interpreter; `pytest --gpu` runs the same cases, and the large ones, on the GPU.
 
-`pytest --emulate gfx1151` runs the kernel tests on that card's machine code: see docs/emulator.md.
+`pytest --emulate gfx1151` runs the kernel tests on that GPU's machine code: see docs/emulator.md.
 """
 
 import os
@@ -20,7 +20,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernels on the GPU, and add the large cases")
-    parser.addoption("--emulate", choices=TARGETS, help="run the kernels' code for this AMD card in the emulator")
+    parser.addoption("--emulate", choices=TARGETS, help="run the kernels' code for this AMD GPU in the emulator")
 
 
 def pytest_configure(config):
@@ -62,13 +62,13 @@ def device(request):
 
 @pytest.fixture
 def emulator(request):
-    """The emulated card, for a test marked `emulated`. Its `runs` are those of this test and its fixtures."""
+    """The emulated GPU, for a test marked `emulated`. Its `runs` are those of this test and its fixtures."""
     return request.config.pluginmanager.get_plugin("emulation").device
 
 
 @pytest.fixture
 def tiles_of(request):
-    """`with tiles_of(arch):` gives the interpreter another card's tiles. A GPU, real or emulated, keeps its own."""
+    """`with tiles_of(arch):` gives the interpreter another device's tiles. A GPU, real or emulated, keeps its own."""
     from tritonkern.runtime.device import KNOWN_DEVICES
     from tritonkern.runtime.launch import redirecting
 

@@ -1,7 +1,7 @@
 """Check single ops, and time them beside the peers that are installed.
 
 A time covers the whole call: casts, routing and reductions. "ceiling" is the least time that the measured
-bandwidth and matrix rate allow, as a share of the time taken.
+bandwidth and matrix rate allow, as a fraction of the time taken.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import triton
 from tqdm import tqdm
 
 from bench.operations import products, recurrences, shapes
-from bench.operations.measuring import Case, Ceilings, graph_seconds, measure_ceilings, plain_seconds
+from bench.operations.measuring import Ceilings, OpBenchmark, graph_seconds, measure_ceilings, plain_seconds
 from bench.peers.ggml import Ggml
 from tritonkern.runtime.compiling import load_ahead
 from tritonkern.runtime.device import device_props
@@ -31,7 +31,7 @@ from tritonkern.tools.options import add_device, positive, say
 
 FORMAT_VERSION = 1
 RESULTS = json_kind("result of ops.py", lambda fields: fields.keys() >= {"version", "ceilings", "rows"})
-OPS: dict[str, Callable[[argparse.Namespace, Ggml | None], Iterator[Case]]] = {
+OPS: dict[str, Callable[[argparse.Namespace, Ggml | None], Iterator[OpBenchmark]]] = {
     "dense": products.dense,
     "moe": products.moe,
     **{name: partial(recurrences.cases, name) for name in recurrences.OPS},
@@ -51,7 +51,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--shapes",
         nargs="+",
         type=lambda text: tuple(map(positive, text.split("x"))),
-        help="in place of the models': NxK (dense), EXPERTSxTOPxINNERxOUTER (moe) or HEADSxGROUPS (the others)",
+        help="in place of the models': NxK (dense), EXPERTSxTOPKxINNERxHIDDEN (moe) or HEADSxGROUPS (the others)",
     )
     parser.add_argument("--formats", nargs="+", default=["Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS"])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
@@ -66,7 +66,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _cases(options: argparse.Namespace, llama: Ggml | None) -> Iterator[Case]:
+def _cases(options: argparse.Namespace, llama: Ggml | None) -> Iterator[OpBenchmark]:
     for op in options.ops:
         yield from OPS[op](options, llama)
 
@@ -79,7 +79,7 @@ def _compile_ahead(options: argparse.Namespace) -> None:
     load_ahead(launches, props)
 
 
-def _measure(case: Case, ceilings: Ceilings, options: argparse.Namespace) -> Row:
+def _measure(case: OpBenchmark, ceilings: Ceilings, options: argparse.Namespace) -> Row:
     row: Row = {"op": case.op, "shape": case.shape, "variant": case.variant, "tokens": case.tokens}
     error = case.error()
     if not error <= case.tolerance:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 from tritonkern.timing.clocks import seconds
 from tritonkern.timing.statistics import summarise
 
@@ -15,7 +15,7 @@ REPETITIONS = 5
 
 
 @dataclass
-class Case:
+class OpBenchmark:
     """`run(i)` makes the i-th of `calls` calls, which between them read more weights than a cache holds.
 
     `error` checks a result against the reference. `nbytes` is the least that a call must move. A peer returns its
@@ -72,7 +72,7 @@ def graph_seconds(run: Callable[[int], object], calls: int, device: torch.device
 
 
 class Ceilings(NamedTuple):
-    """What the device reaches in a large bf16 product, and in a large copy (bytes read and written), a second."""
+    """What the device reaches in a large bf16 GEMM, and in a large copy (bytes read and written), a second."""
 
     flops: float
     nbytes: float
@@ -82,8 +82,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     size, copied = (8192, 1 << 30) if device.type == "cuda" else (256, 1 << 24)
     a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
     source, target = torch.randint(256, (2, copied), dtype=torch.uint8, device=device)
-    product, copy = (
+    gemm, copy = (
         plain_seconds(lambda _: a @ b.T, 4, device),
         plain_seconds(lambda _: target.copy_(source), 4, device),
     )
-    return Ceilings(2 * size**3 / product, 2 * copied / copy)
+    return Ceilings(2 * size**3 / gemm, 2 * copied / copy)

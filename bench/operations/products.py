@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tritonkern as tk
 from bench.operations import shapes
-from bench.operations.measuring import Case
+from bench.operations.measuring import OpBenchmark
 from bench.peers.ggml import Ggml
 from tritonkern.mmq.tiles import DECODE_TOKENS
 from tritonkern.ref import matmul as ref
@@ -38,7 +38,7 @@ def _weight_cases(
     top: int,
     per_slot: bool,
     lengths: list[int],
-) -> Iterator[Case]:
+) -> Iterator[OpBenchmark]:
     """`shape` is [N, K], or with `top`, [experts, N, K]."""
     device, (rows, columns) = options.device, shape[-2:]
     if columns % format_of(kind).block_weights or not lengths:
@@ -76,12 +76,12 @@ def _weight_cases(
         name = "x".join(map(str, shape)) + (f" top {top}" if top else "")
         work = partial(run, x, ids), calls, partial(error, x, ids), tolerance, flops, nbytes
         peers = {"llama.cpp": partial(theirs.matmul_seconds, x, ids, calls)} if theirs else {}
-        yield Case("moe" if top else "dense", name, kind, tokens, *work, dict(peers))
+        yield OpBenchmark("moe" if top else "dense", name, kind, tokens, *work, dict(peers))
     if theirs:
         theirs.free()
 
 
-def dense(options: Namespace, llama: Ggml | None) -> Iterator[Case]:
+def dense(options: Namespace, llama: Ggml | None) -> Iterator[OpBenchmark]:
     short = [tokens for tokens in options.tokens if tokens <= DECODE_TOKENS]
     chosen = [(shape, options.tokens) for shape in options.shapes or shapes.of_models(shapes.DENSE, options.models)]
     chosen += [(shape, short) for shape in shapes.of_models(shapes.OUTPUT, options.models) if not options.shapes]
@@ -90,7 +90,7 @@ def dense(options: Namespace, llama: Ggml | None) -> Iterator[Case]:
             yield from _weight_cases(options, llama, kind, shape, 0, False, lengths)
 
 
-def moe(options: Namespace, llama: Ggml | None) -> Iterator[Case]:
+def moe(options: Namespace, llama: Ggml | None) -> Iterator[OpBenchmark]:
     for experts, top, inner, outer in options.shapes or shapes.of_models(shapes.MOE, options.models):
         for kind in options.formats:
             yield from _weight_cases(options, llama, kind, (experts, inner, outer), top, False, options.tokens)

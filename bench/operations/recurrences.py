@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tritonkern as tk
 from bench.operations import shapes
-from bench.operations.measuring import Case, graph_seconds
+from bench.operations.measuring import OpBenchmark, graph_seconds
 from bench.peers import scans as peers
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.conv import causal_conv1d
@@ -82,7 +82,7 @@ def _expected(op: _Op, inputs: Inputs, **more: Tensor) -> Tensor:
     return op.reference(**short | floats)[0]
 
 
-def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: list[int]) -> Case:
+def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: list[int]) -> OpBenchmark:
     """More than one length makes a pack."""
     op, tokens = OPS[name], sum(lengths)
     inputs, checked, variant = op.inputs(options, (1, tokens), *shape), {}, "scan"
@@ -96,7 +96,7 @@ def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: l
     def fastest(choices: list[Callable[[int], object]]) -> float:
         return min(graph_seconds(choice, calls, options.device) for choice in choices)
 
-    return Case(
+    return OpBenchmark(
         name, "x".join(map(str, shape)), variant, tokens, lambda _: op.scan(**inputs), calls,
         lambda: relative_error(out[:, :CHECKED_TOKENS], _expected(op, inputs, **checked)),
         TOLERANCES["scan"][options.dtype], op.flops * tokens * state[0].numel(), nbytes + state[1:].nbytes,
@@ -104,12 +104,12 @@ def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: l
     )  # fmt: skip
 
 
-def _step_case(name: str, options: Namespace, shape: tuple[int, int]) -> Case:
+def _step_case(name: str, options: Namespace, shape: tuple[int, int]) -> OpBenchmark:
     op = OPS[name]
     inputs = op.inputs(options, (STEP_SEQUENCES, 1), *shape)
     before = op.scan(**inputs)[1]
     pools = [before.clone() for _ in range(4)]
-    return Case(
+    return OpBenchmark(
         name, "x".join(map(str, shape)), f"step of {STEP_SEQUENCES}", 1, lambda i: op.step(pools[i % 4], **inputs), 32,
         lambda: relative_error(op.step(before.clone(), **inputs), _expected(op, inputs, initial_state=before)),
         TOLERANCES["scan"][options.dtype], op.flops * before.numel(), 2 * before.nbytes,
@@ -122,7 +122,7 @@ def pack(text: str) -> list[int]:
     return [positive(length) for count, _, length in runs for _ in range(positive(count or "1"))]
 
 
-def cases(name: str, options: Namespace, llama: object) -> Iterator[Case]:
+def cases(name: str, options: Namespace, llama: object) -> Iterator[OpBenchmark]:
     """A length of 1 times the step."""
     for shape in options.shapes or shapes.of_models(OPS[name].models, options.models):
         for tokens in options.tokens:

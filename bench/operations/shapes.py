@@ -6,7 +6,7 @@ from typing import TypeVar
 Shape = TypeVar("Shape")
 
 # fmt: off
-# (rows, columns). Output matrices are apart, because a prompt passes only its last token through them.
+# (N, K). Output matrices are apart, because a prompt passes only its last token through them.
 DENSE = {
     "nemotron-super": [(18560, 4096), (4096, 8192), (4096, 4096), (256, 4096), (1024, 4096), (4096, 1024),
                        (5376, 4096), (4096, 5376)],
@@ -20,7 +20,7 @@ DENSE = {
 }
 # fmt: on
 OUTPUT = {"nemotron-super": [(131072, 4096)], "granite-tiny": [(100352, 1536)], "qwen-27b": [(248320, 5120)]}
-# (experts, top, inner width, outer width)
+# (experts, top_k, intermediate size, hidden or latent size)
 MOE = {
     "nemotron-super": [(512, 22, 2688, 1024)],
     "nemotron-nano": [(128, 6, 1856, 2688)],

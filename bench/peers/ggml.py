@@ -38,8 +38,8 @@ class Ggml:
         function.restype = c_void_p
         return c_void_p(function(*(c_int64(arg) if isinstance(arg, int) else arg for arg in args)))
 
-    def hold(self, blocks: Tensor, ggml_type: Type, copies: int) -> "Weights":
-        return Weights(self, blocks, ggml_type, copies)
+    def hold(self, blocks: Tensor, ggml_type: Type, copies: int) -> "GgmlWeights":
+        return GgmlWeights(self, blocks, ggml_type, copies)
 
 
 class _Arena:
@@ -61,8 +61,12 @@ class _Arena:
             raise ValueError("llama.cpp could not allocate its tensors")
         for tensor, data in self.sources:
             if data.is_cuda:
-                place = {"shape": data.shape, "typestr": "|u1", "data": (self.ggml("get_data", tensor).value, False)}
-                torch.as_tensor(SimpleNamespace(__cuda_array_interface__=place | {"version": 2})).copy_(data)
+                interface = {
+                    "shape": data.shape,
+                    "typestr": "|u1",
+                    "data": (self.ggml("get_data", tensor).value, False),
+                }
+                torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface | {"version": 2})).copy_(data)
             else:
                 self.ggml("backend_tensor_set", tensor, c_void_p(data.data_ptr()), 0, data.nbytes)
 
@@ -71,7 +75,7 @@ class _Arena:
         self.ggml("free", self.context)
 
 
-class Weights(_Arena):
+class GgmlWeights(_Arena):
     """Copies of one weight in ggml's memory."""
 
     def __init__(self, ggml: Ggml, blocks: Tensor, ggml_type: Type, copies: int) -> None:
@@ -80,17 +84,17 @@ class Weights(_Arena):
         self.fill()
 
     def matmul_seconds(self, x: Tensor, ids: Tensor | None, calls: int) -> float:
-        """A call's time in a graph of `calls`. With `ids` [calls, T, top], each call has its own routing."""
+        """A call's time in a graph of `calls`. With `ids` [calls, T, top_k], each call has its own routing."""
         ggml, arena = self.ggml, _Arena(self.ggml)
         graph = ggml("new_graph", arena.context)
         wide = (x if ids is None or x.dim() == 3 else x[:, None]).float()
         for call in range(calls):
             operands = self.copies[call % len(self.copies)], arena.tensor(wide, Type.F32)
             if ids is None:
-                product = ggml("mul_mat", arena.context, *operands)
+                result = ggml("mul_mat", arena.context, *operands)
             else:
-                product = ggml("mul_mat_id", arena.context, *operands, arena.tensor(ids[call], Type.I32))
-            ggml("build_forward_expand", graph, product)
+                result = ggml("mul_mat_id", arena.context, *operands, arena.tensor(ids[call], Type.I32))
+            ggml("build_forward_expand", graph, result)
         arena.fill()
         taken = median_seconds(lambda: ggml("backend_graph_compute", ggml.backend, graph), ggml.device, WARM_UPS)
         arena.free()

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.protocol.jobs import Job, Reply
+from bench.protocol.jobs import Reply, SessionJob
 
 
 class Engine(ABC):
     """Every request is greedy and starts from an empty state."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SessionJob) -> None:
         self.path, self.context = Path(next(iter(job.files))), job.context
         self.settings: Any = job.settings
 

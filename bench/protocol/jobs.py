@@ -18,7 +18,7 @@ PRECISION = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "HIPBLASLT_ALLOW_TF32": "0
 FROM_SPEC_ONLY = ("TRITONKERN_", "LLAMA_", "GGML_", "NVIDIA_TF32_OVERRIDE", "TRITON_F32_DEFAULT")
 
 
-class Job(Record):
+class SessionJob(Record):
     """One cell. The two jobs of a reference pair follow each other. `files` is as `pin_files` gives it."""
 
     name: str
@@ -70,9 +70,9 @@ class Run(Reply):
     priming_seconds: PositiveFloat | None
 
 
-class Report(Record):
+class JobReport(Record):
     format: Literal[1]
-    job: Job
+    job: SessionJob
     status: Status
     error: str | None = None
     system: dict[str, JsonValue] = Field(default_factory=dict)
@@ -80,7 +80,7 @@ class Report(Record):
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None
 
-    def check(self, job: Job, exit_code: int) -> None:
+    def check(self, job: SessionJob, exit_code: int) -> None:
         if differing := [key for key, value in job if getattr(self.job, key) != value]:
             raise ValueError(f"the report is for another job: {', '.join(differing)} differ")
         if EXIT_CODES[self.status] != exit_code:
@@ -101,10 +101,10 @@ class Report(Record):
                 raise ValueError(f"run {index} must be primed if it is timed, and only then")
 
 
-def plan(spec: Spec, manifest: Manifest, folder: Path) -> list[Job]:
+def plan(spec: Spec, manifest: Manifest, folder: Path) -> list[SessionJob]:
     """The jobs in the order that they run, without their files. Runtimes take turns, so drift hits all alike."""
     return [
-        Job(name=f"{number:03}-{cell['mode']}-{cell['runtime']}", policy=spec.policy, files={}, **cell)
+        SessionJob(name=f"{number:03}-{cell['mode']}-{cell['runtime']}", policy=spec.policy, files={}, **cell)
         for number, cell in enumerate(_cells(spec, manifest, folder), 1)
     ]
 

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.protocol import ROOT, display, writing
-from bench.protocol.jobs import EXIT_CODES, FROM_SPEC_ONLY, Job, Report, plan
+from bench.protocol.jobs import EXIT_CODES, FROM_SPEC_ONLY, JobReport, SessionJob, plan
 from bench.protocol.spec import read_spec
-from bench.protocol.summary import SESSION, Result, Session, check_summary, write_summary
+from bench.protocol.summary import SESSION, JobResult, Session, check_summary, write_summary
 from bench.protocol.workload import freeze, locate, pin_files, read_manifest
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -26,7 +26,7 @@ def _say(text: object) -> None:
         print(display.one_line(text), file=sys.stderr)
 
 
-def _run_worker(job: Job, folder: Path, spec_folder: Path, deadline: float) -> int | None:
+def _run_worker(job: SessionJob, folder: Path, spec_folder: Path, deadline: float) -> int | None:
     """The worker's exit status, or None if it had to be killed. Nothing that it started outlives this call."""
     folder.mkdir()
     writing.write_text(folder / "job.json", writing.NEW_FILE, job.model_dump_json(indent=1))
@@ -54,23 +54,23 @@ def _run_worker(job: Job, folder: Path, spec_folder: Path, deadline: float) -> i
             worker.wait(job.policy.grace_seconds)
 
 
-def _judge(job: Job, folder: Path, code: int | None) -> Result:
+def _judge(job: SessionJob, folder: Path, code: int | None) -> JobResult:
     stage = next((f"after its {name}" for name in ("ready", "claim") if (folder / name).exists()), "before its claim")
     if code is None:
-        return Result(job, "timeout", f"killed {stage} mark, since it outlived its watchdog")
+        return JobResult(job, "timeout", f"killed {stage} mark, since it outlived its watchdog")
     if code not in EXIT_CODES.values():
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-        return Result(job, "crashed", f"{how} {stage} mark", code)
+        return JobResult(job, "crashed", f"{how} {stage} mark", code)
     if not (folder / "report.json").exists():
-        return Result(job, "dead", f"exit status {code} {stage} mark, with no report", code)
+        return JobResult(job, "dead", f"exit status {code} {stage} mark, with no report", code)
     try:
-        report = Report.read(folder / "report.json", json.loads)
+        report = JobReport.read(folder / "report.json", json.loads)
         report.check(job, code)
         if report.status == "ok" and not (folder / "ready").exists():
             raise ValueError("the worker reported without being ready")
     except ValueError as error:
-        return Result(job, "invalid-report", str(error), code)
-    return Result(job, report.status, report.error, code, report)
+        return JobResult(job, "invalid-report", str(error), code)
+    return JobResult(job, report.status, report.error, code, report)
 
 
 def _prepare(session: Session, spec_path: Path, out: Path, scratch: Path) -> float:
@@ -81,7 +81,7 @@ def _prepare(session: Session, spec_path: Path, out: Path, scratch: Path) -> flo
     manifest = read_manifest(locate(folder, spec.manifest), spec.manifest_sha256)
     jobs, session.spec = plan(spec, manifest, folder), spec
     check_summary(jobs, out)
-    session.results = [Result(job, "not-started", "the session ended before it") for job in jobs]
+    session.results = [JobResult(job, "not-started", "the session ended before it") for job in jobs]
     for name in dict.fromkeys(job.model for job in jobs):
         _say(f"Pinning {name}")
         session.files[name] = pin_files(name, spec.models[name], manifest.models[name], folder, scratch)
@@ -96,7 +96,7 @@ def _run_jobs(session: Session, spec_folder: Path, out: Path, deadline: float) -
             session.results[index].cause = "the session's time budget was spent"
             continue
         folder = out / "jobs" / job.name
-        session.results[index] = Result(job, "dead", "the session ended while it ran")
+        session.results[index] = JobResult(job, "dead", "the session ended while it ran")
         session.write(out)
         code = _run_worker(job, folder, spec_folder, min(now + job.policy.cell_seconds, deadline))
         result = session.results[index] = _judge(job, folder, code)

@@ -90,7 +90,7 @@ class Recipe(Record):
     mtp: bool
 
 
-class Model(Record):
+class ModelSpec(Record):
     path: Text | None = None
     synthetic: Recipe | None = None
 
@@ -101,7 +101,7 @@ class Model(Record):
         return self
 
 
-class Case(Record):
+class PromptSpec(Record):
     """`stop` says whether the model's stop tokens end a reply."""
 
     chat: str | None = None
@@ -142,8 +142,8 @@ class Spec(Record):
     manifest_sha256: str = Field(pattern="^([0-9a-fA-F]{64})?$")
     policy: Policy
     runtimes: dict[Name, Runtime]
-    models: dict[Name, Model]
-    cases: dict[Name, Case]
+    models: dict[Name, ModelSpec]
+    cases: dict[Name, PromptSpec]
     jobs: list[Grid] = Field(min_length=1)
 
     @model_validator(mode="after")

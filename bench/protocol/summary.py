@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bench.protocol import display, statistics, writing
-from bench.protocol.jobs import Job, Report, Status
+from bench.protocol.jobs import JobReport, SessionJob, Status
 from bench.protocol.spec import Spec
 
 Row = dict[str, Any]
@@ -24,20 +24,20 @@ CHART_NAME = "{model}-{mode}.svg"
 
 
 @dataclass
-class Result:
-    job: Job
+class JobResult:
+    job: SessionJob
     outcome: Status | Literal["invalid-report", "dead", "crashed", "not-started"]
     cause: str | None
     exit_code: int | None = None
-    report: Report | None = None
+    report: JobReport | None = None
 
 
-def _identify(job: Job) -> Row:
+def _identify(job: SessionJob) -> Row:
     keys = job.model_dump(include={"mode", "runtime", "model", "case", "length", "new_tokens"})
     return {"job": job.name, **keys, "adapter": job.settings.adapter}
 
 
-def _cell(report: Report, phase: str) -> Row:
+def _cell(report: JobReport, phase: str) -> Row:
     runs = [run for run in report.runs if run.phase == phase]
     samples = {
         key: [value for run in runs if (value := getattr(run, key)) is not None]
@@ -54,7 +54,7 @@ def _cell(report: Report, phase: str) -> Row:
     }
 
 
-def _pair(left: Report, right: Report) -> Row:
+def _pair(left: JobReport, right: JobReport) -> Row:
     first, second = left.runs[0].tokens, right.runs[0].tokens
     return {
         **left.job.model_dump(include={"model", "case", "length"}),
@@ -71,7 +71,7 @@ class Session:
     error: str | None = None
     spec: Spec | None = None
     files: dict[str, dict[str, str]] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
+    results: list[JobResult] = field(default_factory=list)
 
     def record(self) -> Row:
         good = {each.job.name: each.report for each in self.results if each.outcome == "ok" and each.report}
@@ -112,7 +112,7 @@ def _figure(summary: Row | None, scale: float = 1) -> str:
 
 
 def _timing_row(cell: Row) -> Row:
-    peaks = {f"{place} GiB": cell[f"peak_{place}_bytes"] for place in ("device", "host")}
+    peaks = {f"{memory} GiB": cell[f"peak_{memory}_bytes"] for memory in ("device", "host")}
     return {
         **{key: cell[key] for key in ("mode", "model", "case", "length", "runtime", "adapter")},
         "tokens/s": _figure(cell["tokens_per_second"]),
@@ -152,7 +152,7 @@ def _chart(cells: list[Row], path: Path) -> None:
         figure.savefig(draft, format="svg", metadata={"Date": None})
 
 
-def check_summary(jobs: list[Job], out: Path) -> None:
+def check_summary(jobs: list[SessionJob], out: Path) -> None:
     """Raises if the summary or a chart of these jobs would replace another file."""
     writing.check_output(out / "summary.md", SUMMARY)
     for job in jobs:
@@ -171,17 +171,17 @@ def write_summary(record: Row, out: Path) -> str:
         | {key: system[key] for key in ("cards", "cpu", "driver", "versions", "commit", "modified")}
         for runtime, system in record["systems"].items()
     ]
-    parts = [TITLE + record["status"], "A figure is the median, with p10 to p90 in brackets."]
+    sections = [TITLE + record["status"], "A figure is the median, with p10 to p90 in brackets."]
     for title, rows in tables.items():
         if rows:
             table = display.markdown_table([map(_text, row.values()) for row in rows], list(rows[0]))
-            parts += [f"## {title}", table]
+            sections += [f"## {title}", table]
     charts = defaultdict(list)
     for cell in record["cells"]:
         if cell["phase"] == "measured" and cell["tokens_per_second"]:
             charts[CHART_NAME.format(**cell)].append(cell)
     images = (f"![{name}]({name})" for name in charts)
-    writing.write_text(out / "summary.md", SUMMARY, "\n\n".join([*parts, *images]) + "\n")
+    writing.write_text(out / "summary.md", SUMMARY, "\n\n".join([*sections, *images]) + "\n")
     for name, cells in charts.items():
         _chart(cells, out / name)
-    return "\n\n".join(parts)
+    return "\n\n".join(sections)

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from bench.protocol import machine, writing
 from bench.protocol.engine import Engine
-from bench.protocol.jobs import EXIT_CODES, Job, Reply, Report, Run, Status
+from bench.protocol.jobs import EXIT_CODES, JobReport, Reply, Run, SessionJob, Status
 from bench.protocol.workload import FrozenCase, read_manifest, verify
 
 ENGINES = {
@@ -31,14 +31,14 @@ def _write_once(path: Path, text: str) -> None:
     writing.write_text(path, writing.NEW_FILE, text)
 
 
-def _request(engine: Engine, job: Job, case: FrozenCase, length: int, count: int, may_stop: bool) -> Reply:
+def _request(engine: Engine, job: SessionJob, case: FrozenCase, length: int, count: int, may_stop: bool) -> Reply:
     prompt, stop_tokens = case.tokens[:length], case.stop_tokens if may_stop else []
     if job.settings.adapter == "stock":
         return engine.stock(prompt, count, stop_tokens)
     return engine.controlled(prompt, count, stop_tokens, case.tokens[length:] if job.mode == "fixed" else ())
 
 
-def _measure(engine: Engine, case: FrozenCase, report: Report, idle_bytes: int | None) -> None:
+def _measure(engine: Engine, case: FrozenCase, report: JobReport, idle_bytes: int | None) -> None:
     job, schedule = report.job, report.job.schedule()
     for index, (phase, loads) in enumerate(schedule):
         load_seconds = priming_seconds = None
@@ -63,7 +63,7 @@ def _measure(engine: Engine, case: FrozenCase, report: Report, idle_bytes: int |
     report.peak_host_bytes = machine.peak_host_bytes()
 
 
-def _work(folder: Path, report: Report) -> None:
+def _work(folder: Path, report: JobReport) -> None:
     job = report.job
     job.check_environment(os.environ)
     idle_bytes, report.system = machine.used_device_bytes(), machine.describe()
@@ -83,7 +83,8 @@ def main() -> None:
     """The arguments are the job's folder, and its deadline on the monotonic clock."""
     folder, deadline = Path(sys.argv[1]), float(sys.argv[2])
     _write_once(folder / "claim", f"{os.getpid()}\n")
-    report, last_word = Report(format=1, job=Job.read(folder / "job.json", json.loads), status="ok"), threading.Lock()
+    report = JobReport(format=1, job=SessionJob.read(folder / "job.json", json.loads), status="ok")
+    last_word = threading.Lock()
 
     def finish(status: Status, error: str | None) -> NoReturn:
         with last_word:

@@ -14,7 +14,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from bench.protocol import ROOT, writing
-from bench.protocol.spec import Case, Model, Recipe, Record, read_spec
+from bench.protocol.spec import ModelSpec, PromptSpec, Recipe, Record, read_spec
 
 PIN = re.compile(r"""^([ \t]*["']?manifest_sha256["']?[ \t]*=[ \t]*["'])\w*(["'])""", re.MULTILINE)
 MANIFEST = writing.json_kind("manifest", lambda fields: fields.keys() == {"format", "models"})
@@ -24,7 +24,7 @@ write_gguf(synthetic_model(**json.loads(sys.argv[1])), sys.argv[2])"""
 
 
 class FrozenCase(Record):
-    source: Case
+    source: PromptSpec
     tokens: list[NonNegativeInt]
     stop_tokens: list[NonNegativeInt]
 
@@ -61,15 +61,15 @@ def locate(folder: Path, path: str) -> Path:
     return folder / os.path.expanduser(path)
 
 
-def parts(first: Path) -> list[Path]:
+def shards(first: Path) -> list[Path]:
     """Every file of a GGUF model, which may be split."""
     split = re.fullmatch(r"(.*)-00001(-of-\d{5}\.gguf)", first.name)
     others = first.parent.glob(f"{glob.escape(split[1])}-{'[0-9]' * 5}{split[2]}") if split else ()
     return sorted({first, *others})
 
 
-def pin_files(name: str, model: Model, frozen: FrozenModel, folder: Path, scratch: Path) -> dict[str, str]:
-    """The path and SHA-256 of each file of a model, the first part first. A synthetic one is made in `scratch`."""
+def pin_files(name: str, model: ModelSpec, frozen: FrozenModel, folder: Path, scratch: Path) -> dict[str, str]:
+    """The path and SHA-256 of each file of a model, the first shard first. A synthetic one is made in `scratch`."""
     if model.synthetic:
         path = scratch / f"{name}.gguf"
         command = [sys.executable, "-c", MAKE_MODEL, model.synthetic.model_dump_json(), str(path)]
@@ -77,7 +77,7 @@ def pin_files(name: str, model: Model, frozen: FrozenModel, folder: Path, scratc
             cause = made.stderr.strip().rpartition("\n")[2] or f"exit status {made.returncode}"
             raise ValueError(f"models.{name} could not be made: {cause}")
         return {str(path): sha256(path)}
-    paths = parts(locate(folder, str(model.path)))
+    paths = shards(locate(folder, str(model.path)))
     if (names := [path.name for path in paths]) != list(frozen.files):
         raise ValueError(f"models.{name} has the files {names}, but the manifest pins {list(frozen.files)}")
     for path in paths:
@@ -85,12 +85,12 @@ def pin_files(name: str, model: Model, frozen: FrozenModel, folder: Path, scratc
     return {str(path): frozen.files[path.name] for path in paths}
 
 
-def _freeze_model(model: Model, cases: dict[str, Case], folder: Path) -> FrozenModel:
+def _freeze_model(model: ModelSpec, cases: dict[str, PromptSpec], folder: Path) -> FrozenModel:
     from tritonkern.files.model_file import open_model
     from tritonkern.synthetic.model import synthetic_model
     from tritonkern.text.tokenizer import Tokenizer
 
-    paths = parts(locate(folder, model.path)) if model.path else []
+    paths = shards(locate(folder, model.path)) if model.path else []
     file = synthetic_model(**model.synthetic.model_dump()) if model.synthetic else open_model(paths[0])
     tokenizer, frozen = Tokenizer(file.metadata), {}
     for name, case in cases.items():

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from bench.protocol import ROOT, machine
-from bench.protocol.jobs import Report, plan
+from bench.protocol.jobs import JobReport, plan
 from bench.protocol.spec import read_spec
-from bench.protocol.summary import Result, Session, write_summary
-from bench.protocol.workload import parts, pin_files, read_manifest
+from bench.protocol.summary import JobResult, Session, write_summary
+from bench.protocol.workload import pin_files, read_manifest, shards
 from tests.bench.sessions import SAMPLES, Bench, grid, runtime
 
 OURS = """[runtimes.ours]
@@ -82,7 +82,7 @@ def test_every_part_of_a_split_model_is_pinned(tmp_path):
     paths = [tmp_path / f"m[1]-0000{part}-of-00002.gguf" for part in (1, 2)]
     for path in (*paths, tmp_path / "m[1]-00001-of-00003.gguf"):
         path.touch()
-    assert parts(paths[0]) == paths
+    assert shards(paths[0]) == paths
 
     spec = read_spec(SAMPLES / "spec.toml")
     model, frozen = spec.models["toy"], read_manifest(SAMPLES / spec.manifest, spec.manifest_sha256).models["toy"]
@@ -93,9 +93,9 @@ def test_every_part_of_a_split_model_is_pinned(tmp_path):
 
 
 def test_the_version_1_report_gives_the_version_1_session(tmp_path):
-    report, frozen = Report.read(SAMPLES / "report.json", json.loads), (SAMPLES / "session.json").read_text()
+    report, frozen = JobReport.read(SAMPLES / "report.json", json.loads), (SAMPLES / "session.json").read_text()
     report.check(report.job, 0)
-    results = [Result(report.job, "ok", None, 0, report)]
+    results = [JobResult(report.job, "ok", None, 0, report)]
     session = Session("ok", None, read_spec(SAMPLES / "spec.toml"), {"toy": report.job.files}, results)
     assert session.write(tmp_path) == json.loads(frozen, parse_float=lambda text: pytest.approx(float(text)))
     assert "110.0 (86.0 to 134.0)" in write_summary(json.loads(frozen), tmp_path)
@@ -116,13 +116,13 @@ def test_the_version_1_report_gives_the_version_1_session(tmp_path):
 )
 def test_a_report_is_checked_against_its_job(tmp_path, change, message):
     job, report = (
-        Report.read(SAMPLES / "report.json", json.loads).job,
+        JobReport.read(SAMPLES / "report.json", json.loads).job,
         json.loads((SAMPLES / "report.json").read_text()),
     )
     change(report)
     (tmp_path / "report.json").write_text(json.dumps(report))
     with pytest.raises(ValueError, match=message):
-        Report.read(tmp_path / "report.json", json.loads).check(job, 0)
+        JobReport.read(tmp_path / "report.json", json.loads).check(job, 0)
 
 
 def test_device_memory_is_summed_over_cards_and_pools(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 
 import tritonkern as tk
 from bench.protocol import ROOT
-from bench.protocol.jobs import Report
+from bench.protocol.jobs import JobReport
 from bench.protocol.spec import Ours, Transformers, read_spec
 from bench.protocol.torch_engines import Tritonkern
 from bench.protocol.workload import freeze, read_manifest, sha256
@@ -78,7 +78,7 @@ def test_a_freeze_that_fails_changes_no_file(tmp_path):
 
 @pytest.fixture(params=["tritonkern", "transformers"])
 def engine(request, tmp_path, device):
-    job, common = Report.read(SAMPLES / "report.json", json.loads).job, {"adapter": "stock", "environment": {}}
+    job, common = JobReport.read(SAMPLES / "report.json", json.loads).job, {"adapter": "stock", "environment": {}}
     job.files = {str(tmp_path / "tiny.gguf"): ""}
     write_gguf(synthetic_model("llama-tiny", 2), tmp_path / "tiny.gguf")
     if request.param == "tritonkern":

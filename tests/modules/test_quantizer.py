@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tritonkern.modules import quantize
-from tritonkern.modules.quantizer import QUANTIZABLE
+from tritonkern.modules.quantizer import CPU_CHUNK, QUANTIZABLE
 from tritonkern.ref.accuracy import relative_error
 
 # The error of llama.cpp's ggml_quantize_chunk (ggml 0.12, no importance matrix) on each of `samples()`.
@@ -47,11 +47,10 @@ def test_flat_rows_and_lone_weights(ggml_type):
     torch.testing.assert_close(decoded(quantize(weights, ggml_type)), weights, rtol=2e-3, atol=1e-20)
 
 
-def test_pieces_and_strides_change_nothing(monkeypatch):
-    weights = torch.randn(512, 9).bfloat16().T
-    whole = quantize(weights.float().contiguous(), "Q4_K").to_blocks()
-    monkeypatch.setattr("tritonkern.modules.quantizer.CPU_PIECE", 1024)
-    assert torch.equal(quantize(weights.requires_grad_(), "Q4_K").to_blocks(), whole)
+def test_chunks_and_strides_change_nothing():
+    weights = torch.randn(512, CPU_CHUNK // 512 + 9).bfloat16().T
+    halves = [quantize(half.float().contiguous(), "Q4_K").to_blocks() for half in weights.chunk(2)]
+    assert torch.equal(quantize(weights.requires_grad_(), "Q4_K").to_blocks(), torch.cat(halves))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import tritonkern
 from tests.calls import Calls
 from tests.runtime.op_cases import CASES
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 from tritonkern.runtime.internals import USES_TORCH_INTERNALS
 
 each_op = pytest.mark.parametrize("name", CASES)

@@ -77,15 +77,15 @@ def torch_recurrent_gated_delta_rule(
 def _gated_norm(norm: Any, x: Tensor, gate: Any, gate_first: bool) -> Tensor:
     """One kernel for the ten passes in float32 that follow each scan. Some versions have no groups."""
     weight = norm.weight
-    check_tensor("weight", weight, ("width",))
-    width = weight.shape[0]
-    check_tensor("hidden_states", x, (*x.shape[:-1], width), device=weight.device)
+    check_tensor("weight", weight, ("hidden_size",))
+    hidden_size = weight.shape[0]
+    check_tensor("hidden_states", x, (*x.shape[:-1], hidden_size), device=weight.device)
     check_tensor("gate", gate, x.shape, device=weight.device)
     check_choice("activation", getattr(norm, "activation", "silu"), ("silu",))
     y = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, weight.dtype) if gate_first else x.dtype)
-    rows = x.reshape(-1, width), gate.reshape(-1, width)
-    gains = weight.contiguous().view(-1, getattr(norm, "group_size", width))
-    gated_norm_op(y.view(-1, width), None, *rows, gains, norm.variance_epsilon, gate_first)
+    rows = x.reshape(-1, hidden_size), gate.reshape(-1, hidden_size)
+    gains = weight.contiguous().view(-1, getattr(norm, "group_size", hidden_size))
+    gated_norm_op(y.view(-1, hidden_size), None, *rows, gains, norm.variance_epsilon, gate_first)
     return y
 
 

@@ -43,8 +43,8 @@ class PackedEmbedding(QuantEmbedding):
         return super().forward(input_ids)
 
 
-def _expert_product(x: Tensor, w: QuantWeight, ids: Tensor) -> Tensor:
-    """x [T, K] or [T, top, K] -> [T, top, N]. For a gradient, the experts in use are expanded one at a time."""
+def _expert_matmul(x: Tensor, w: QuantWeight, ids: Tensor) -> Tensor:
+    """x [T, K] or [T, top_k, K] -> [T, top_k, N]. For a gradient, the experts in use are expanded one at a time."""
     if not needs_gradient(x):
         return moe_matmul(x, w, ids)
     inputs, out = (x[:, None] if x.dim() == 2 else x).expand(*ids.shape, -1), x.new_zeros((*ids.shape, w.shape[1]))
@@ -60,9 +60,9 @@ class PackedExperts(nn.Module):
     act_fn: Callable[[Tensor], Tensor]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        gate, up = _expert_product(hidden_states, self.gate_up_proj.packed, top_k_index).chunk(2, -1)
-        parts = _expert_product(self.act_fn(gate) * up, self.down_proj.packed, top_k_index)
-        return (parts * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        gate, up = _expert_matmul(hidden_states, self.gate_up_proj.packed, top_k_index).chunk(2, -1)
+        outputs = _expert_matmul(self.act_fn(gate) * up, self.down_proj.packed, top_k_index)
+        return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 # transformers' class: ours, and for each of its weights the attribute that has the type.

@@ -34,22 +34,26 @@ FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
 _prepared: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Size, Sequence[QuantWeight]]] = WeakKeyDictionary()
 
 
-@triton.jit(do_not_specialize=["slots", "places"])
+@triton.jit(do_not_specialize=["num_pairs", "num_sorted"])
 def unsort_kernel(
-    ids: tl.tensor, order: tl.tensor, experts: tl.tensor, used: tl.tensor, slots: int, places: int,
+    ids: tl.tensor, order: tl.tensor, experts: tl.tensor, used: tl.tensor, num_pairs: int, num_sorted: int,
     RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Undoes vLLM's sort by expert: ids[order[i]] = experts[i // RUN] for i < used, BLOCK values of i to a program.
+
+    `ids` [tokens * top_k] gets each (token, expert) pair's expert. Entries of `order` outside it are padding.
+    """
     pdl_wait()
-    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    filled = place < tl.minimum(tl.load(used), places)
-    slot = tl.load(order + place, filled, -1)
-    tl.store(ids + slot, tl.load(experts + place // RUN, filled), (slot >= 0) & (slot < slots))
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < tl.minimum(tl.load(used), num_sorted)
+    pair = tl.load(order + offsets, mask, -1)
+    tl.store(ids + pair, tl.load(experts + offsets // RUN, mask), (pair >= 0) & (pair < num_pairs))
 
 
 def _launch_unsort(ids: Tensor, order: Tensor, experts: Tensor, used: Tensor, run: int) -> None:
-    places, block = min(order.shape[0], experts.shape[0] * run), 512
-    arguments = ids, order.contiguous(), experts.contiguous(), used, ids.numel(), places
-    launch(unsort_kernel, props_of(ids), (ceil_div(places, block),), *arguments, RUN=run, BLOCK=block)
+    num_sorted, block = min(order.shape[0], experts.shape[0] * run), 512
+    arguments = ids, order.contiguous(), experts.contiguous(), used, ids.numel(), num_sorted
+    launch(unsort_kernel, props_of(ids), (ceil_div(num_sorted, block),), *arguments, RUN=run, BLOCK=block)
 
 
 _unsort = register("unsort_experts", _launch_unsort, unsort_experts, lambda *_: None, ("ids",))
@@ -162,9 +166,9 @@ def ggml_moe_a8(
     top_k: int,
     tokens: int,
 ) -> Tensor:
-    """The same product, from the routing that vLLM's `moe_align_block_size` makes for `ggml_moe_get_block_size`."""
+    """The same matmul, from the routing that vLLM's `moe_align_block_size` makes for `ggml_moe_get_block_size`."""
     check_tensor("X", X, (tokens, "K"))
-    check_tensor("sorted_token_ids", sorted_token_ids, ("places",), INDICES, X.device)
+    check_tensor("sorted_token_ids", sorted_token_ids, ("padded_pairs",), INDICES, X.device)
     check_tensor("expert_ids", expert_ids, ("blocks",), INDICES, X.device)
     check_tensor("num_tokens_post_padded", num_tokens_post_padded, (1,), INDICES, X.device)
     if abs(expert_ids.numel() * MOE_BLOCK - sorted_token_ids.numel()) >= MOE_BLOCK:

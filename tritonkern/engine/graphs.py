@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritonkern.engine.plan import Plan
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 
 
 class _Captured(NamedTuple):

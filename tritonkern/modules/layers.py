@@ -61,7 +61,7 @@ class QuantExperts(nn.Module):
         self.register_load_state_dict_post_hook(QuantExperts._refresh)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """x [T, K], expert_ids and weights [T, top] -> [T, N]: the weighted sum of each token's experts."""
+        """x [T, K], expert_ids and weights [T, top_k] -> [T, N]: the weighted sum of each token's experts."""
         return moe_block(x, self._experts, expert_ids, weights)
 
     def _refresh(self, *_: Any) -> None:

@@ -20,8 +20,8 @@ from tritonkern.runtime.errors import UnsupportedError
 QUANTIZABLE = [form.type for form in FORMATS.values() if form.kind == "integer"]
 # By how many codes a group's range is widened or narrowed, to find a grid that its weights lie close to.
 STRETCHES = [eighths / 8 for eighths in range(-8, 9)]
-# A piece fits the CPU's cache, or hides the cost of a GPU's launches.
-CPU_PIECE, GPU_PIECE = 1 << 18, 1 << 24
+# Weights quantized at a time: few enough for the CPU's cache, and on a GPU enough to hide the launch overhead.
+CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 24
 
 Grid = tuple[Tensor, Tensor]
 """Each group's step and offset, or what stands for them in the block."""
@@ -149,6 +149,6 @@ def quantize(weights: Tensor, ggml_type: Type | int | str) -> QuantWeight:
         )
     if weights.is_meta or not (weights.amin().isfinite() and weights.amax().isfinite()):
         raise ValueError("weights is on the meta device, or holds NaN or infinity; expected finite values")
-    count = (CPU_PIECE if weights.is_cpu else GPU_PIECE) // form.block_weights
-    blocks = torch.cat([_blocks(piece, form) for piece in weights.reshape(-1, form.block_weights).split(count)])
+    count = (CPU_CHUNK if weights.is_cpu else GPU_CHUNK) // form.block_weights
+    blocks = torch.cat([_blocks(chunk, form) for chunk in weights.reshape(-1, form.block_weights).split(count)])
     return QuantWeight.from_blocks(blocks.view(*weights.shape[:-1], -1), form.type)

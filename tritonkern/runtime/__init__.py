@@ -1,4 +1,4 @@
-"""What every op stands on: the card record, registration, launching, argument checks and errors."""
+"""What every op stands on: device properties, registration, launching, compiling, argument checks and errors."""
 
 try:
     import triton

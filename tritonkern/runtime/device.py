@@ -23,7 +23,7 @@ class DeviceProps(NamedTuple):
 
     @property
     def family(self) -> str:
-        """Which matrix instructions the card has: "cdna" (MFMA), "rdna" (WMMA), "hopper" (wgmma) or "other"."""
+        """Which matrix instructions the GPU has: "cdna" (MFMA), "rdna" (WMMA), "hopper" (wgmma) or "other"."""
         if self.arch == "sm_90":
             return "hopper"
         if self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")):
@@ -41,7 +41,7 @@ class DeviceProps(NamedTuple):
         return self.family == "hopper" and not self.portable
 
 
-# The cards that kernels can be compiled for when none is present. HIP counts RDNA's compute units in pairs.
+# The devices that kernels can be compiled for when none is present. HIP counts RDNA's CUs in pairs (WGPs).
 KNOWN_DEVICES = {
     props.arch: props
     for props in (

@@ -38,7 +38,7 @@ def choose_device(device: torch.device | str | int | None = None) -> torch.devic
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if wanted is None:
-        # A Ryzen's small integrated GPU is often listed beside the card that was bought for the job.
+        # A Ryzen's small integrated GPU is often listed beside the discrete GPU.
         wanted = max(gpus, key=lambda gpu: device_props(gpu).num_cus)
     elif wanted.index is None:
         wanted = gpus[torch.cuda.current_device()]
@@ -60,7 +60,7 @@ def choose_devices(device: Any = None) -> list[torch.device]:
 
 
 def wider_choices(best: torch.device) -> Iterator[list[torch.device]]:
-    """For a model that `best` cannot hold: all the cards, and then fewer, without those that have the least free.
+    """For a model that `best` cannot hold: all the GPUs, and then fewer, without those that have the least free memory.
 
     An integrated GPU is left out, and so is one that torch has no code for.
     """
@@ -136,7 +136,7 @@ def _warn_of_linux() -> None:
 def _check_build(gpu: torch.device) -> None:
     arch, built = device_props(gpu).arch, [name.split(":")[0] for name in torch.cuda.get_arch_list()]
     fix = f"install a ROCm build for {arch} ({INSTALL_GUIDE}), {USE_CPU}"
-    # The list comes first because a launch without code can crash the process. Generic targets cover many cards.
+    # The list comes first because a launch without code can crash the process. Generic targets cover many GPUs.
     if built and arch not in built and not any(name.endswith(("generic", "spirv")) for name in built):
         raise DeviceError(f"torch {torch.__version__} has no code for {arch}, only for {' '.join(built)}: {fix}")
     # AMD's own builds list every architecture, but keep the code for each in a package of its own.

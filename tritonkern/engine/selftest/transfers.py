@@ -11,7 +11,7 @@ from torch import Tensor
 from tritonkern.engine.pipeline import Lane, send
 from tritonkern.engine.plan import Plan
 from tritonkern.engine.rounds import Drafter, Rounds
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.sampling.settings import Sampling
 

@@ -15,7 +15,7 @@ from tritonkern.quant.packing import pack
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.ref.formats import format_of
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 from tritonkern.runtime.device import device_props
 from tritonkern.runtime.launch import Launch, ceil_div, recording
 from tritonkern.runtime.tuning import Tuned

@@ -1,4 +1,4 @@
-"""The one place where graphs are captured."""
+"""The one place where HIP and CUDA graphs are captured."""
 
 import gc
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 @contextmanager
 def capturing(
-    stream: torch.cuda.Stream | None = None, beside: torch.cuda.CUDAGraph | None = None, *, tidy: bool = True
+    stream: torch.cuda.Stream | None = None, pool_of: torch.cuda.CUDAGraph | None = None, *, tidy: bool = True
 ) -> Iterator[torch.cuda.CUDAGraph]:
-    """Capture the block's work. The graph shares its scratch memory with the graph `beside`.
+    """Capture the block's work in a HIP or CUDA graph, which allocates from the memory pool of the graph `pool_of`.
 
     `tidy` first waits for the device and releases torch's cached memory, which cannot be done during a capture.
     Python's collector is paused: destroying a graph, such as a dropped model's, ruins a capture that is under way.
@@ -29,7 +29,7 @@ def capturing(
     gc.disable()
     try:
         with torch.cuda.stream(stream or _side_stream(torch.cuda.current_device())):
-            graph.capture_begin(beside.pool() if beside else None, capture_error_mode="thread_local")
+            graph.capture_begin(pool_of.pool() if pool_of else None, capture_error_mode="thread_local")
             try:
                 yield graph
             finally:

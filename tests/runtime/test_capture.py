@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from tritonkern.runtime.capturing import capturing
+from tritonkern.runtime.capture import capturing
 
 
 @pytest.mark.large
