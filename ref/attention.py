@@ -1,4 +1,4 @@
-"""Rope, and causal attention over a KV cache.
+"""RoPE, and causal attention over a KV cache.
 
 Tokens are [batch, n, heads, head_dim] and a cache is [slots, kv_heads, capacity, head_dim]. Sequence b lives in slot
 slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ... Tokens past the capacity are not stored.
@@ -37,18 +37,18 @@ def read_cache(keys: Tensor, values: Tensor, scales: Tensor | None, where: Any =
 
 
 def rope(x: Tensor, starts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
-    """Turn pair i of each head by position * frequencies[i]. That product is float32, as it was in training."""
+    """Rotate pair i of each head by position * frequencies[i]. That product is float32, as it was in training."""
     pairs = len(frequencies)
     positions = starts[:, None] + torch.arange(x.shape[1], device=x.device)
-    turned = widen(x).clone()
-    angles = (positions[:, :, None, None].float() * frequencies.float()).to(turned.dtype)
+    rotated = widen(x).clone()
+    angles = (positions[:, :, None, None].float() * frequencies.float()).to(rotated.dtype)
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
     a, b = (widen(x[..., half]) for half in halves)
-    turned[..., halves[0]] = a * angles.cos() - b * angles.sin()
-    turned[..., halves[1]] = b * angles.cos() + a * angles.sin()
-    return turned.to(x.dtype)
+    rotated[..., halves[0]] = a * angles.cos() - b * angles.sin()
+    rotated[..., halves[1]] = b * angles.cos() + a * angles.sin()
+    return rotated.to(x.dtype)
 
 
 def rope_and_store(
@@ -66,7 +66,7 @@ def rope_and_store(
     turned_q: Tensor | None,
     scales: Tensor | None = None,
 ) -> None:
-    """Write k and v to the cache, and q to `turned_q`. `gains` [2, head_dim] normalise q and k before they turn."""
+    """Write k and v to the cache, and q to `turned_q`. `gains` [2, head_dim] normalize q and k before RoPE."""
     if gains is not None:
         q, k = rms_norm(q, gains[0], eps), rms_norm(k, gains[1], eps)
     if frequencies is not None:
@@ -75,11 +75,11 @@ def rope_and_store(
         turned_q.copy_(q)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
         for which, (cache, new) in enumerate(((keys, k), (values, v))):
-            place = cache[slot, :, start : start + k.shape[1]]
-            stored = new[index, : place.shape[1]].transpose(0, 1)
+            target = cache[slot, :, start : start + k.shape[1]]
+            stored = new[index, : target.shape[1]].transpose(0, 1)
             if scales is not None:
                 stored, scales[slot, :, start : start + k.shape[1], which] = quantize(stored)
-            place.copy_(stored)
+            target.copy_(stored)
 
 
 def attention(
@@ -93,7 +93,7 @@ def attention(
     lengths: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> Tensor:
-    """softmax(scale * q k) v over each token's own and earlier positions. Head h reads kv head h // group."""
+    """softmax(scale * q k) v over each token's own and earlier positions. Head h reads KV head h // group (GQA)."""
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
         stored = min(start + (q.shape[1] if lengths is None else int(lengths[index])), keys.shape[2])
@@ -103,6 +103,6 @@ def attention(
             positions = torch.arange(start + first + queries.shape[1], device=q.device)
             visible = positions[:stored] <= positions[start + first :, None]
             k, v = (cache[None, :, : visible.shape[1]].to(queries.dtype) for cache in cached)
-            mixed = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
-            out[index, first : first + QUERIES_AT_ONCE] = mixed[0].transpose(0, 1)
+            attended = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
+            out[index, first : first + QUERIES_AT_ONCE] = attended[0].transpose(0, 1)
     return out

@@ -57,7 +57,7 @@ def window_update(
 
 
 def unsort_experts(ids: Tensor, order: Tensor, experts: Tensor, used: Tensor, run: int) -> None:
-    """Flat ids[order[i]] = experts[i // run] for the first `used` places i. A place that names no entry is padding."""
-    ids, slots = ids.view(-1), order[: min(int(used), len(experts) * run)]
-    named = (slots >= 0) & (slots < len(ids))
-    ids[slots[named]] = experts.repeat_interleave(run)[: len(slots)][named]
+    """Flat ids[order[i]] = experts[i // run] for each i below `used`. An order[i] outside ids is padding."""
+    ids, entries = ids.view(-1), order[: min(int(used), len(experts) * run)]
+    named = (entries >= 0) & (entries < len(ids))
+    ids[entries[named]] = experts.repeat_interleave(run)[: len(entries)][named]

@@ -27,12 +27,12 @@ def causal_conv1d(
     initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    spans = sequences(x, cu_seqlens)
+    bounds = sequences(x, cu_seqlens)
     y = x.new_zeros(x.shape)
-    states = widen(x.new_zeros((len(spans), weight.shape[1] - 1, x.shape[2])))
+    states = widen(x.new_zeros((len(bounds), weight.shape[1] - 1, x.shape[2])))
     if initial_state is not None:
         states.copy_(initial_state)
-    for index, (row, start, end) in enumerate(spans):
+    for index, (row, start, end) in enumerate(bounds):
         y[row, start:end], states[index] = _convolve(states[index], x[row, start:end], weight, bias, activation)
     return y, states
 
@@ -48,7 +48,7 @@ def causal_conv1d_step(
     accepted: Tensor | None = None,
     speculative: bool = False,
 ) -> Tensor:
-    """A record is [slots, tokens, channels], and holds the inputs themselves."""
+    """The rollback log `record` is [slots, tokens, channels], and holds the inputs themselves."""
     y = x.new_zeros(x.shape)
     for row, slot, count in live_rows(len(x), states, slots, accepted):
         if record is not None:

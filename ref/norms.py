@@ -23,5 +23,5 @@ def add_rms_norm(
 
 def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool = True) -> Tensor:
     """Multiply x by silu(gate) and normalise each group, or the reverse. Both are [T, groups * size]."""
-    x, gate = (part.unflatten(-1, weight.shape) for part in (widen(x), activate(widen(gate), "silu")))
+    x, gate = (each.unflatten(-1, weight.shape) for each in (widen(x), activate(widen(gate), "silu")))
     return (rms_norm(x * gate, weight, eps) if gate_first else rms_norm(x, weight, eps) * gate).flatten(-2)

@@ -1,4 +1,4 @@
-"""What the recurrent references share: packed sequences, state pools and the record of a speculative step.
+"""What the recurrent references share: varlen batches, state pools, and `record`, a speculative step's rollback log.
 
 SSD and the delta rule both change a state [heads, keys, values] by one rank-one update a token.
 """
@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A record is [slots, heads, parts, tokens, entry]. A part covers this many values, and has its own copy of each key.
-PART = 32
+# A log is [slots, heads, blocks, tokens, entry]. A block covers this many values, and has its own copy of each key.
+STEP_BLOCK = 32
 
 
 class Update(NamedTuple):
@@ -46,7 +46,7 @@ def sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, int, int]
 def live_rows(
     batch: int, states: Tensor, slots: Tensor | None, accepted: Tensor | None
 ) -> Iterator[tuple[int, int, int]]:
-    """Each row of a step that is not padding, with its slot and how many recorded tokens it accepts."""
+    """Each row of a step that is not padding, with its slot and how many logged tokens it accepts."""
     for row in range(batch):
         slot = row if slots is None else int(slots[row])
         if 0 <= slot < len(states):
@@ -60,10 +60,10 @@ def scan(
 
     The state is carried in float64: a decay of 0.9999 rounded to float32 is 1e-4 off after 10,000 tokens.
     """
-    spans = sequences(x, cu_seqlens)
+    bounds = sequences(x, cu_seqlens)
     out = x.new_zeros(x.shape)
-    states = x.new_zeros((len(spans), x.shape[2], keys, x.shape[3]), dtype=torch.promote_types(x.dtype, torch.float32))
-    for index, (row, start, end) in enumerate(spans):
+    states = x.new_zeros((len(bounds), x.shape[2], keys, x.shape[3]), dtype=torch.promote_types(x.dtype, torch.float32))
+    for index, (row, start, end) in enumerate(bounds):
         state = (states if initial_state is None else initial_state)[index].double()
         for token in range(start, end):
             state, _, out[row, token] = recurrence(state, row, token)
@@ -86,20 +86,22 @@ def step(
     for row, slot, count in live_rows(len(x), states, slots, accepted):
         entries = () if record is None else record[slot].unbind(2)
         for entry in entries[:count]:
-            value = entry[..., keys : keys + PART].flatten(1)[:, :values]
-            states[slot] = Update(entry[:, 0, keys + PART], entry[:, 0, :keys], value).apply(states[slot])
+            value = entry[..., keys : keys + STEP_BLOCK].flatten(1)[:, :values]
+            states[slot] = Update(entry[:, 0, keys + STEP_BLOCK], entry[:, 0, :keys], value).apply(states[slot])
         state = states[slot]
         for token in range(x.shape[1]):
             state, update, out[row, token] = recurrence(state, row, token)
             if speculative:
-                _note(entries[token], update)
+                _log(entries[token], update)
         if not speculative:
             states[slot] = state
     return out
 
 
-def _note(entry: Tensor, update: Update) -> None:
+def _log(entry: Tensor, update: Update) -> None:
     keys, values = update.key.shape[1], update.value.shape[1]
     entry[..., :keys] = update.key[:, None]
-    entry[..., keys : keys + PART] = torch.nn.functional.pad(update.value, (0, -values % PART)).unflatten(1, (-1, PART))
-    entry[..., keys + PART] = update.decay[:, None]
+    entry[..., keys : keys + STEP_BLOCK] = torch.nn.functional.pad(update.value, (0, -values % STEP_BLOCK)).unflatten(
+        1, (-1, STEP_BLOCK)
+    )
+    entry[..., keys + STEP_BLOCK] = update.decay[:, None]

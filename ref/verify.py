@@ -1,18 +1,18 @@
-"""Sampling, the acceptance of drafts, and the end of a reply.
+"""Sampling, the acceptance of drafts, and the end of a request.
 
-A sample is a race: each token has an exponential clock that runs at its probability, and the first to ring wins. The
-clocks depend on a seed, the position and the token alone, so drafts without logits never change the outcome.
+Sampling is Gumbel-max: argmax of p[i] / E[i], with independent E[i] ~ Exp(1), is a sample of p. E depends on a seed,
+the position and the token alone, so drafts without logits never change the outcome.
 """
 
 import torch
 from torch import Tensor
 
 WORD = 0xFFFFFFFF
-# The target's share in the distribution after a rejection. It decides only when rounding leaves nothing else.
+# The target's weight in the residual after a rejection. It decides only when rounding leaves nothing else.
 FALLBACK = 1e-20
 # A draft this much less likely than its row's likeliest token was not drawn from that row, so the row is ignored.
 LEAST_DRAFT_WEIGHT = 2.0**-40
-# With `require_finite`, this takes the place of the token for a row of logits that holds NaN or an infinity.
+# With `require_finite`, this stands for the token for a row of logits that holds NaN or an infinity.
 NOT_FINITE = -2
 
 
@@ -54,30 +54,30 @@ def verify_drafts(
     require_finite: bool,
 ) -> tuple[Tensor, Tensor]:
     """`settings` is (temperature, top_k, top_p, min_p), or None for greedy. The last three count only if `filtered`."""
-    _, places, vocabulary = target_logits.shape
-    ids, place = (torch.arange(size, device=target_logits.device) for size in (vocabulary, places))
+    _, length, vocabulary = target_logits.shape
+    ids, index = (torch.arange(size, device=target_logits.device) for size in (vocabulary, length))
     drafts = torch.nn.functional.pad(draft_tokens.long(), (0, 1), value=-1)
     scores = _clean(target_logits)
     if settings is not None and seeds is not None and settings[0] > 0:
         temperature, top_k, top_p, min_p = settings.tolist()
         p = probabilities(scores, temperature, *((int(top_k), top_p, min_p) if filtered else ()))
-        at = place if positions is None else positions[:, None] + place
+        at = index if positions is None else positions[:, None] + index
         uniforms = [(word.double() + 0.5) / 2**32 for word in philox(seeds[:, None, None], ids, at[..., None])]
         if draft_logits is None:
             scores = p / -torch.log1p(-uniforms[0])
         else:
-            # Keep a draft with probability p / q; otherwise draw from what p has beyond q.
+            # Keep a draft with probability p / q; otherwise draw from the residual max(p - q, 0).
             q = probabilities(draft_logits, temperature) * (draft_logits < torch.inf).all(-1, keepdim=True)
             q = torch.nn.functional.pad(q, (0, 0, 0, 1))
             drafted = (ids == drafts[..., None]) & (q > LEAST_DRAFT_WEIGHT * q.amax(-1, keepdim=True))
             q *= drafted.any(-1, keepdim=True)
             scores = ((p - q).clamp(min=0) + FALLBACK * p) / -torch.log1p(-uniforms[1])
             scores[drafted & (uniforms[2] * q < p)] = torch.inf
-    winners = scores.argmax(-1)
+    samples = scores.argmax(-1)
     if require_finite:
-        winners[~target_logits.isfinite().all(-1)] = NOT_FINITE
-    counts = ((winners == drafts) & (winners >= 0)).cumprod(1).sum(1) + 1
-    return winners.where(place < counts[:, None], -1), counts
+        samples[~target_logits.isfinite().all(-1)] = NOT_FINITE
+    counts = ((samples == drafts) & (samples >= 0)).cumprod(1).sum(1) + 1
+    return samples.where(index < counts[:, None], -1), counts
 
 
 def commit_tokens(
@@ -85,13 +85,13 @@ def commit_tokens(
 ) -> None:
     kept.fill_(-1)
     counts.zero_()
-    for row, run in enumerate(tokens.tolist()):
-        for place, token in enumerate(run):
+    for row, sampled in enumerate(tokens.tolist()):
+        for index, token in enumerate(sampled):
             if token == NOT_FINITE and positions[row] < limits[row]:
-                kept[row, place], limits[row] = token, positions[row]
+                kept[row, index], limits[row] = token, positions[row]
             if token < 0 or positions[row] >= limits[row]:
                 break
-            kept[row, place] = latest[row] = token
+            kept[row, index] = latest[row] = token
             counts[row] += 1
             positions[row] += 1
             if stops[token]:

@@ -24,9 +24,9 @@ Inputs = dict[str, Any]
 
 
 def _slices(options: Namespace, lead: tuple[int, int], *parts: tuple[int, ...]) -> list[Tensor]:
-    widths = [torch.Size(part).numel() for part in parts]
+    widths = [torch.Size(shape).numel() for shape in parts]
     whole = torch.randn(*lead, sum(widths), dtype=options.dtype, device=options.device)
-    return [piece.unflatten(-1, part) for piece, part in zip(whole.split(widths, -1), parts, strict=True)]
+    return [columns.unflatten(-1, shape) for columns, shape in zip(whole.split(widths, -1), parts, strict=True)]
 
 
 def _decay(heads: int, device: torch.device) -> Inputs:
@@ -83,7 +83,7 @@ def _expected(op: _Op, inputs: Inputs, **more: Tensor) -> Tensor:
 
 
 def _scan_case(name: str, options: Namespace, shape: tuple[int, int], lengths: list[int]) -> OpBenchmark:
-    """More than one length makes a pack."""
+    """More than one length makes a varlen batch."""
     op, tokens = OPS[name], sum(lengths)
     inputs, checked, variant = op.inputs(options, (1, tokens), *shape), {}, "scan"
     if len(lengths) > 1:
@@ -118,7 +118,7 @@ def _step_case(name: str, options: Namespace, shape: tuple[int, int]) -> OpBench
 
 def pack(text: str) -> list[int]:
     """The lengths that "5,70,3x37" stands for: 5, 70, 37, 37 and 37."""
-    runs = (part.rpartition("x") for part in text.split(","))
+    runs = (shape.rpartition("x") for shape in text.split(","))
     return [positive(length) for count, _, length in runs for _ in range(positive(count or "1"))]
 
 

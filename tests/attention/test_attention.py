@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritonkern.attention.ops import attend, attention
-from tritonkern.layers.tiles import AttentionTile
+from tritonkern.attention.tiles import AttentionTile
 from tritonkern.ref import attention as reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 
@@ -57,7 +57,7 @@ def test_large_scores_stay_finite(device):
         assert_close((q * 1e4, *rest), decoding)
 
 
-# NumPy's matmul rounds by a row's place in the tile, so the interpreter can show this only where a token fills one.
+# NumPy's matmul rounds by a row's index in the tile, so the interpreter can show this only where a token fills one.
 @pytest.mark.parametrize(("heads", "kv_heads"), [(16, 1), pytest.param(9, 3, marks=pytest.mark.large)])
 def test_decoding_is_batch_invariant(device, heads, kv_heads):
     """The tokens straddle a block of keys, so the later ones use a split that the first does not."""
@@ -84,7 +84,7 @@ def test_a_later_token_s_value_is_never_multiplied(device, later):
 
 def test_the_frugal_loop_gives_the_same_bits(device):
     arguments, tile = case(device, [150, 0], 23, 2, 1, 64), AttentionTile(32, 16, 1, 4, 1)
-    assert torch.equal(attend(*arguments, None, tile), attend(*arguments, None, tile._replace(frugal=True)))
+    assert torch.equal(attend(*arguments, None, tile), attend(*arguments, None, tile._replace(save_registers=True)))
 
 
 def test_padding_is_not_read(device):

@@ -31,17 +31,17 @@ def test_reference_is_a_complex_rotation():
         (128, 0, False, torch.bfloat16),
     ],
 )
-def test_turns_and_stores(device, head_dim, pairs, interleaved, dtype):
+def test_rotates_and_stores(device, head_dim, pairs, interleaved, dtype):
     q, k, v = torch.randn(2, 3, 15, head_dim, device=device).to(dtype).split([9, 3, 3], 2)
     cache = torch.zeros(2, 3, 3, 5003, head_dim, dtype=dtype, device=device)
     slots, starts = torch.tensor([2, 0], device=device), torch.tensor([0, 5000], device=device)
     rope = Rope(torch.logspace(0, -4, pairs, device=device), interleaved) if pairs else None
 
-    turned_q = rope_and_store(q, k, v, *cache, slots, starts, rope)
+    rotated_q = rope_and_store(q, k, v, *cache, slots, starts, rope)
 
     expected_q, expected_k = (reference.rope(x.double(), starts, *rope) if rope else x for x in (q, k))
     stored = torch.stack([cache[:, 2, :, :3], cache[:, 0, :, 5000:]], 1).transpose(2, 3)
-    assert relative_error(turned_q, expected_q, per_row=True) < TOLERANCES["elementwise"][dtype]
+    assert relative_error(rotated_q, expected_q, per_row=True) < TOLERANCES["elementwise"][dtype]
     assert relative_error(stored[0], expected_k, per_row=True) < TOLERANCES["elementwise"][dtype]
     assert torch.equal(stored[1], v)
     assert cache.count_nonzero() == stored.count_nonzero()
@@ -55,9 +55,9 @@ def test_float32_heads_are_normalised_and_rounded_once(device, head_dim, pairs):
     rope = Rope(torch.logspace(0, -4, pairs, device=device), False) if pairs else None
     norm = HeadNorm(torch.randn(2, head_dim, device=device), 0.5)
 
-    turned_q = rope_and_store(q, k, v, *cache, slots, starts, rope, norm)
+    rotated_q = rope_and_store(q, k, v, *cache, slots, starts, rope, norm)
 
-    for out, x, gain in zip((turned_q, cache[0, :, :, 70:].transpose(1, 2)), (q, k), norm.gains, strict=True):
+    for out, x, gain in zip((rotated_q, cache[0, :, :, 70:].transpose(1, 2)), (q, k), norm.gains, strict=True):
         expected = rms_norm(x.double(), gain, 0.5)
         expected = reference.rope(expected, starts, *rope) if rope else expected
         assert relative_error(out, expected, per_row=True) < TOLERANCES["elementwise"][torch.bfloat16]
@@ -77,14 +77,16 @@ def test_the_reference_loses_no_more_than_llama_cpps_q8_0():
 def test_stores_q8_0_at_any_magnitude_and_not_past_the_capacity(device, head_dim, dtype):
     sizes = torch.tensor([1e30, 0, 1e-30, 1, 1])[:, None, None]
     q, k, v = (sizes * torch.randn(2, 5, 9, head_dim)).to(device, dtype).split([3, 3, 3], 2)
-    places = torch.tensor([2, 0], device=device), torch.tensor([0, 66], device=device)
+    slots_and_starts = torch.tensor([2, 0], device=device), torch.tensor([0, 66], device=device)
     codes = torch.ones(2, 2, 3, 3, 70, head_dim, dtype=torch.int8, device=device)
     scales = torch.ones(2, 3, 3, 70, 2, -(-head_dim // 32), dtype=torch.bfloat16, device=device)
 
-    turned_q = rope_and_store(q, k, v, *codes[0], *places, None, None, scales[0])
+    rotated_q = rope_and_store(q, k, v, *codes[0], *slots_and_starts, None, None, scales[0])
 
-    reference.rope_and_store(q, k.double(), v.double(), *codes[1], *places, None, False, None, 0, None, scales[1])
-    assert torch.equal(turned_q, q.bfloat16())
+    reference.rope_and_store(
+        q, k.double(), v.double(), *codes[1], *slots_and_starts, None, False, None, 0, None, scales[1]
+    )
+    assert torch.equal(rotated_q, q.bfloat16())
     assert torch.equal(*scales) and torch.equal(*codes)
     _, values = reference.read_cache(*codes[0], scales[0], (2, slice(None), slice(5)))
     assert relative_error(values, v[0].transpose(0, 1), per_row=True) < 32**0.5 / 254

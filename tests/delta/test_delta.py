@@ -3,10 +3,11 @@ import math
 import pytest
 import torch
 
-from tests.recurrent.cases import DELTA, DTYPES, bounds, delta_inputs, name_of, take
-from tritonkern.delta import delta_scan, delta_step, tiles
+from tests.recurrent.cases import DELTA, DTYPES, bounds, count_launches, delta_inputs, name_of, take
+from tritonkern.delta import delta_scan, delta_step
 from tritonkern.ref import delta as reference
 from tritonkern.ref.accuracy import relative_error
+from tritonkern.runtime.device import KNOWN_DEVICES
 
 BF16 = torch.bfloat16
 
@@ -120,14 +121,20 @@ def test_plain_queries_of_any_size(device, size):
     DELTA.check(inputs)
 
 
-@pytest.mark.parametrize("real", [None, 150, 40])
-def test_two_laps(device, hopper_tiles, monkeypatch, real):
-    """The padded sequence of 40 tokens ends before the second lap."""
-    monkeypatch.setattr(tiles, "laps", lambda _, tile, *sizes: [(0, 1), (1, 3)] if tile.overlap else [(0, sizes[-1])])
-    inputs = delta_inputs(device, BF16, 150)
+@pytest.mark.parametrize("real", [None, 600, 40])
+def test_two_phases(device, hopper_tiles, real):
+    """The second phase starts at token 576, so the padded sequence of 40 tokens ends before it."""
+    inputs = delta_inputs(device, BF16, 1536, heads=1, value_dim=16, key_dim=16)
     inputs["initial_state"] = DELTA.states(inputs, 1)
-    out, state = delta_scan(**inputs, cu_seqlens=bounds(device, [real]) if real else None)
+    padded = inputs | {"cu_seqlens": bounds(device, [real]) if real else None}
+    assert count_launches("delta_scan_kernel", KNOWN_DEVICES["sm_90"], delta_scan, padded) == 2
+    out, state = delta_scan(**padded)
     DELTA.check(take(inputs, tokens=slice(real)), (out[:, :real], state))
+
+
+def test_without_dependent_launch_there_is_one_phase():
+    portable = KNOWN_DEVICES["sm_90"]._replace(portable=True)
+    assert count_launches("delta_scan_kernel", portable, delta_scan, delta_inputs("cpu", BF16, 1536)) == 1
 
 
 def test_bad_arguments_are_refused():

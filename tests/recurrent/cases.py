@@ -11,6 +11,7 @@ from tritonkern.ref import conv as conv_reference
 from tritonkern.ref import delta as delta_reference
 from tritonkern.ref import ssd as ssd_reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
+from tritonkern.runtime.launch import recording
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -118,3 +119,11 @@ def name_of(value):
 
 def bounds(device, lengths):
     return torch.tensor([0, *lengths]).cumsum(0).to(device, torch.int32)
+
+
+def count_launches(kernel_name, props, op, inputs):
+    """How often `op` would launch that kernel on `props`."""
+    on_meta = {name: value.to("meta") if torch.is_tensor(value) else value for name, value in inputs.items()}
+    with recording(props) as launches:
+        op(**on_meta)
+    return sum(launch.kernel.__name__ == kernel_name for launch in launches)

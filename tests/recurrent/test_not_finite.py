@@ -40,7 +40,7 @@ def test_padding_does_not_reach_the_tokens_before_it(device, op, padding):
 
 
 @pytest.mark.parametrize("op", [SSD, DELTA], ids=name_of)
-def test_sequences_of_a_pack_with_their_own_states(device, op):
+def test_sequences_of_a_varlen_batch_with_their_own_states(device, op):
     """The last sequence has several chunks."""
     lengths = [3, 0, 2, 70]
     inputs = op.inputs(device, torch.float32, sum(lengths), heads=1, **SIZES[op.name])

@@ -10,7 +10,7 @@ every_op = pytest.mark.parametrize("op", OPS, ids=name_of)
 
 
 @pytest.fixture(params=["kernels", "references"])
-def place(request, device):
+def step_device(request, device):
     """A device, for tests that hold for the references too."""
     if request.param == "kernels":
         return device
@@ -40,29 +40,29 @@ def test_steps_match_the_recurrence(device, op, dtype):
     ],
     ids=name_of,
 )
-def test_odd_sizes_through_a_record(place, op, sizes):
-    inputs = op.inputs(place, torch.float32, 2, **sizes)
+def test_odd_sizes_through_a_rollback_log(step_device, op, sizes):
+    inputs = op.inputs(step_device, torch.float32, 2, **sizes)
     initial = op.states(inputs, 1)
     states, record = initial.clone(), op.record(initial, 2)
     out = op.step(states, **inputs, record=record, speculative=True)
-    op.step(states, **take(inputs, tokens=slice(0)), record=record, accepted=indices(place, [2]))
+    op.step(states, **take(inputs, tokens=slice(0)), record=record, accepted=indices(step_device, [2]))
     op.check(inputs | {"initial_state": initial}, (out, states))
 
 
 @every_op
-def test_slots_and_padding(place, op):
-    inputs = op.inputs(place, BF16, 2, batch=4)
+def test_slots_and_padding(step_device, op):
+    inputs = op.inputs(step_device, BF16, 2, batch=4)
     initial = op.states(inputs, 4)
     states = initial.clone()
-    out = op.step(states, **inputs, slots=indices(place, [3, -1, 1, 4]))
+    out = op.step(states, **inputs, slots=indices(step_device, [3, -1, 1, 4]))
     op.check(take(inputs, slice(0, 4, 2)) | {"initial_state": initial[[3, 1]]}, (out[::2], states[[3, 1]]))
     assert not out[1::2].any()
     assert torch.equal(states[::2], initial[::2])
 
 
 @every_op
-def test_sixteen_tokens_have_the_bits_of_single_steps(place, op):
-    inputs = op.inputs(place, torch.float32, 16)
+def test_sixteen_tokens_have_the_bits_of_single_steps(step_device, op):
+    inputs = op.inputs(step_device, torch.float32, 16)
     together = op.states(inputs, 1)
     apart = together.clone()
     singles = [op.step(apart, **take(inputs, tokens=slice(token, token + 1))) for token in range(16)]
@@ -74,8 +74,8 @@ def test_sixteen_tokens_have_the_bits_of_single_steps(place, op):
 @pytest.mark.parametrize(
     "batch", [3, pytest.param(17, marks=pytest.mark.large), pytest.param(64, marks=pytest.mark.large)]
 )
-def test_bits_do_not_depend_on_the_batch(place, op, batch):
-    inputs = op.inputs(place, torch.float32, 1, batch=batch)
+def test_bits_do_not_depend_on_the_batch(step_device, op, batch):
+    inputs = op.inputs(step_device, torch.float32, 1, batch=batch)
     crowd = op.states(inputs, batch)
     alone = crowd[2:3].clone()
     assert torch.equal(op.step(crowd, **inputs)[2:3], op.step(alone, **take(inputs, slice(2, 3))))
@@ -83,7 +83,7 @@ def test_bits_do_not_depend_on_the_batch(place, op, batch):
 
 
 def check_speculation(op, device, dtype, rounds, **sizes):
-    """Each round has a number of tokens and how many of them each row accepts. A plain step of one token ends it."""
+    """Each step has a number of tokens and how many of them each row accepts. A plain step of one token ends it."""
     batch = len(rounds[0][1])
     slots = indices(device, list(range(batch, 0, -1)))
     states = op.states(op.inputs(device, dtype, 1, **sizes), batch + 1)
@@ -101,8 +101,8 @@ def check_speculation(op, device, dtype, rounds, **sizes):
 
 
 @every_op
-def test_speculation_has_the_bits_of_plain_decoding(place, op):
-    check_speculation(op, place, torch.float32, [(4, [0, 3]), (6, [6, 1]), (2, [2, 2])])
+def test_speculation_has_the_bits_of_plain_decoding(step_device, op):
+    check_speculation(op, step_device, torch.float32, [(4, [0, 3]), (6, [6, 1]), (2, [2, 2])])
 
 
 @pytest.mark.large
@@ -120,13 +120,13 @@ def test_speculation_on_more_programs_than_run_at_once(device, op, sizes):
 
 
 @every_op
-def test_accepted_counts_are_cut_to_the_record(place, op):
-    inputs = op.inputs(place, torch.float32, 2, batch=2)
+def test_accepted_counts_are_clamped_to_the_log(step_device, op):
+    inputs = op.inputs(step_device, torch.float32, 2, batch=2)
     states = op.states(inputs, 2)
     expected, record = states.clone(), op.record(states, 2)
     op.step(expected, **take(inputs, slice(1)))
     op.step(states, **inputs, record=record, speculative=True)
-    op.step(states, **take(inputs, tokens=slice(0)), record=record, accepted=indices(place, [99, -5]))
+    op.step(states, **take(inputs, tokens=slice(0)), record=record, accepted=indices(step_device, [99, -5]))
     assert torch.equal(states, expected)
 
 

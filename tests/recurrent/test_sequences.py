@@ -1,4 +1,4 @@
-"""What holds for every scan: lengths, batches, packs and views."""
+"""What holds for every scan: lengths, plain and varlen batches, and views."""
 
 import pytest
 import torch
@@ -49,7 +49,7 @@ def test_no_sequences(device, op):
 
 @every_op
 @pytest.mark.parametrize("lengths", [[5, 70], [500, 700, 900], [0, 1, 0, 64, 2, 0]], ids=str)
-def test_packed_sequences_are_as_each_alone(device, op, lengths):
+def test_varlen_sequences_are_as_each_alone(device, op, lengths):
     inputs = packed_inputs(op, device, BF16, lengths)
     out, state = op.scan(**inputs)
     initial, edges = inputs.pop("initial_state"), inputs.pop("cu_seqlens").tolist()
@@ -59,7 +59,7 @@ def test_packed_sequences_are_as_each_alone(device, op, lengths):
 
 
 @given(lengths=st.lists(st.integers(0, 70), min_size=1, max_size=4), op=st.sampled_from(OPS))
-def test_any_pack(device, op, lengths):
+def test_any_varlen_batch(device, op, lengths):
     op.check(packed_inputs(op, device, BF16, lengths))
 
 
@@ -76,7 +76,7 @@ def test_nan_stays_in_its_sequence(device, op):
 
 
 @every_op
-def test_bounds_past_the_input_are_cut_to_it(device, op):
+def test_bounds_past_the_input_are_clamped_to_it(device, op):
     inputs = packed_inputs(op, device, BF16, [5, 20])
     wild = torch.tensor([-7, 5, 2**31 - 1], dtype=torch.int32, device=device)
     op.check(inputs, op.scan(**inputs | {"cu_seqlens": wild}))
@@ -94,7 +94,7 @@ def test_eight_tokens_then_three(device, op):
 
 @every_op
 @pytest.mark.parametrize("view", ["transposed", "odd offset", "gap between rows"])
-def test_views_are_as_packed_copies(device, op, view):
+def test_views_are_as_contiguous_copies(device, op, view):
     def rearranged(x):
         if view == "transposed":
             return x.transpose(1, -1).contiguous().transpose(1, -1)

@@ -33,13 +33,13 @@ def count_variants():
 
 @pytest.mark.parametrize("op", [SSD, DELTA], ids=["ssd", "delta"])
 def test_a_padded_sequence_keeps_the_tile_of_a_prompt(op):
-    def walk(sequences):
+    def scan_options(sequences):
         bounds = torch.empty(sequences + 1, dtype=torch.int32, device="meta") if sequences else None
         with recording(KNOWN_DEVICES["sm_90"]) as launches:
             op.scan(**op.inputs("meta", torch.bfloat16, 700, heads=128), cu_seqlens=bounds)
         return launches[-2].options
 
-    assert walk(None) == walk(1) != walk(4) == walk(200)
+    assert scan_options(None) == scan_options(1) != scan_options(4) == scan_options(200)
 
 
 @pytest.mark.launches_nothing

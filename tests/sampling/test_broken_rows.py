@@ -52,7 +52,7 @@ def test_generation_finds_the_first_broken_row_that_it_reaches(device, function,
 
 
 @pytest.mark.parametrize("commit", [commit_tokens, reference.commit_tokens])
-def test_a_broken_row_ends_a_reply_unless_it_has_ended(device, commit):
+def test_a_broken_row_ends_a_request_unless_it_has_ended(device, commit):
     tokens = torch.tensor([[4, NOT_FINITE], [9, NOT_FINITE], [4, NOT_FINITE], [NOT_FINITE, -1]], device=device)
     stops = (torch.arange(10, device=device) == 9).to(torch.uint8)
     positions, limits = torch.tensor([[10, 10, 10, 10], [99, 99, 11, 99]], device=device)

@@ -6,7 +6,7 @@ import torch
 from tritonkern.ref import verify as reference
 from tritonkern.sampling import Sampling, verify_drafts
 from tritonkern.sampling.commit import commit_tokens
-from tritonkern.sampling.filters import weigh
+from tritonkern.sampling.filters import filter_logits
 
 CHANCES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.7, "min_p": 0.05}
@@ -77,13 +77,13 @@ def test_kernels_give_the_reference_tokens(device, monkeypatch, options, batch, 
     "options",
     [{"top_k": 1}, {"top_k": 777}, {"top_p": 1e-60}, {"top_k": 3000, "top_p": 0.9}, {"top_k": 10**9, "min_p": 0.01}],
 )
-def test_filters_cut_exactly_where_a_sort_does(device, options):
-    """Logits are whole numbers, so every cut falls among ties. Both zeros occur."""
+def test_filters_keep_exactly_what_a_sort_does(device, options):
+    """Logits are whole numbers, so every threshold falls among ties. Both zeros occur."""
     logits, sampling = torch.randn(1, 9000, device=device).round().clamp(max=3), Sampling(1.5, **options)
-    found = weigh(logits, sampling.write(torch.empty(4, device=device)), filtered=True, normalised=True)
+    found = filter_logits(logits, sampling.write(torch.empty(4, device=device)), filtered=True, normalized=True)
     kept = reference.probabilities(logits, **vars(sampling)) > 0
     weights = ((logits.double() - 3) / 1.5).exp() * kept
-    assert found.totals[0].tolist() == pytest.approx([part.sum().item() for part in weights[0].split(4096)], rel=1e-5)
+    assert found.sums[0].tolist() == pytest.approx([block.sum().item() for block in weights[0].split(4096)], rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 5}])
@@ -103,11 +103,11 @@ def test_a_row_depends_on_its_seed_and_position_alone(device):
     """So tokens that are sampled one by one are all accepted as drafts."""
     logits, seeds = torch.randn(3, 4, 1000, device=device), torch.tensor([5, 6, 7], device=device)
 
-    def sample(row, place):
-        one, at = logits[None, row, place, None], torch.tensor([90 + place], device=device)
+    def sample(row, index):
+        one, at = logits[None, row, index, None], torch.tensor([90 + index], device=device)
         return verify_drafts(one, no_drafts(one), None, 1.0, seed=seeds[row, None], positions=at)[0].item()
 
-    alone = torch.tensor([[sample(row, place) for place in range(4)] for row in range(3)], device=device)
+    alone = torch.tensor([[sample(row, index) for index in range(4)] for row in range(3)], device=device)
     together, _ = verify_drafts(logits, alone[:, :3], None, 1.0, seed=seeds, positions=torch.full_like(seeds, 90))
     assert torch.equal(together, alone)
 
@@ -135,7 +135,7 @@ def assert_distributed(tokens, weights):
         ({"min_p": 0.2}, [0.1, 0.4, 0, 0.25, 0.2]),
     ],
 )
-def test_every_place_has_the_target_distribution(device, options, weights, drafting):
+def test_every_position_has_the_target_distribution(device, options, weights, drafting):
     options = {"temperature": 1.0, **options}
     target = (CHANCES.log() + 30).to(device).expand(SAMPLES, 3, 5)
     draft = torch.tensor([0.3, 0.35, 0.2, 0.1, 0.05], dtype=torch.float64).log()
@@ -144,8 +144,8 @@ def test_every_place_has_the_target_distribution(device, options, weights, draft
     tokens, counts = verify_drafts(
         target, drafts.fill_(1) if drafting == "fixed" else drafts, logits, **options, seed=3
     )
-    for place in range(3):
-        assert_distributed(tokens[counts > place, place], weights)
+    for index in range(3):
+        assert_distributed(tokens[counts > index, index], weights)
     if logits is not None and options == {"temperature": 1.0}:
         assert (counts > 1).float().mean().item() == pytest.approx(CHANCES.minimum(draft.exp()).sum().item(), abs=0.01)
 
@@ -157,7 +157,7 @@ def test_the_generator_is_philox():
 
 
 @pytest.mark.parametrize("commit", [commit_tokens, reference.commit_tokens])
-def test_a_stop_token_or_the_limit_ends_a_run(device, commit):
+def test_a_stop_token_or_the_limit_ends_a_request(device, commit):
     tokens = torch.tensor([[4, 5, -1], [4, 9, 9], [4, 5, 9], [4, 5, 6]], device=device)
     stops = (torch.arange(10, device=device) == 9).to(torch.uint8)
     positions, limits = torch.tensor([[10, 10, 10, 10], [99, 99, 12, 10]], device=device)

@@ -3,11 +3,12 @@ import math
 import pytest
 import torch
 
-from tests.recurrent.cases import DTYPES, SSD, bounds, name_of, ssd_inputs, take
+from tests.recurrent.cases import DTYPES, SSD, bounds, count_launches, name_of, ssd_inputs, take
 from tritonkern.ref import ssd as reference
 from tritonkern.ref.accuracy import relative_error
 from tritonkern.runtime.device import KNOWN_DEVICES
-from tritonkern.ssd import ssd_scan, ssd_step, tiles
+from tritonkern.runtime.launch import props_at
+from tritonkern.ssd import nvidia, ssd_scan, ssd_step, tiles
 
 BF16 = torch.bfloat16
 
@@ -17,11 +18,11 @@ def test_the_reference_is_masked_attention():
     x, B, C = inputs["x"][0], inputs["B"][0].repeat_interleave(2, 1), inputs["C"][0].repeat_interleave(2, 1)
     dt = torch.log1p(torch.exp(inputs["dt"][0] + inputs["dt_bias"]))
     decay = (dt * inputs["A"]).cumsum(0).T
-    fade = (decay[:, :, None] - decay[:, None, :]).exp().tril()
-    y = torch.einsum("ihn,jhn,hij,jh,jhp->ihp", C, B, fade, dt, x) + inputs["D"][:, None] * x
+    decays = (decay[:, :, None] - decay[:, None, :]).exp().tril()
+    y = torch.einsum("ihn,jhn,hij,jh,jhp->ihp", C, B, decays, dt, x) + inputs["D"][:, None] * x
     out, state = reference.ssd_scan(**inputs)
     assert relative_error(out[0], y * inputs["z"][0] * inputs["z"][0].sigmoid()) < 1e-12
-    assert relative_error(state[0], torch.einsum("hj,jh,jhp,jhn->hpn", fade[:, -1], dt, x, B)) < 1e-12
+    assert relative_error(state[0], torch.einsum("hj,jh,jhp,jhn->hpn", decays[:, -1], dt, x, B)) < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -66,32 +67,35 @@ def test_weak_decay_for_ten_thousand_steps(device, dtype):
     )
 
 
-@pytest.mark.parametrize("packing", ["batch", "pack"])
-def test_segments(device, monkeypatch, packing):
-    monkeypatch.setattr(tiles, "segment_length", lambda *_: 64)
-    lengths = [200, 0, 64, 129] if packing == "pack" else [130, 130]
-    inputs = ssd_inputs(device, torch.float32, *((sum(lengths), 1) if packing == "pack" else (130, 2)))
+@pytest.mark.parametrize("lengths", [[520, 520], [700, 0, 320, 80]], ids=["plain", "varlen"])
+def test_segments(device, lengths):
+    is_varlen = len(lengths) > 2
+    shape = (sum(lengths), 1) if is_varlen else (lengths[0], 2)
+    inputs = ssd_inputs(device, torch.float32, *shape, heads=1)
     inputs["initial_state"] = SSD.states(inputs, len(lengths))
-    SSD.check(inputs | ({"cu_seqlens": bounds(device, lengths)} if packing == "pack" else {}))
+    inputs |= {"cu_seqlens": bounds(device, lengths)} if is_varlen else {}
+    assert count_launches("ssd_scan_kernel", props_at(device), ssd_scan, inputs) == 2
+    SSD.check(inputs)
 
 
-def test_scores_made_in_the_walk(device, monkeypatch):
-    choose = tiles.scan_tile
-    monkeypatch.setattr(tiles, "scan_tile", lambda *shape: choose(*shape)._replace(share_scores=False))
-    SSD.check(ssd_inputs(device, BF16, 70))
+def test_so_many_heads_that_hopper_computes_the_scores_in_the_scan(device, tiles_of):
+    tile = nvidia.scan_tile(KNOWN_DEVICES["sm_90"], True, 97, 16, 16, 0)
+    assert not tile.share_scores and not tile.early_update
+    with tiles_of("sm_90"):
+        SSD.check(ssd_inputs(device, BF16, 70, heads=97, head_dim=16, state_dim=16))
 
 
-def test_a_pack_is_cut_only_if_it_has_few_sequences():
+def test_a_varlen_batch_is_split_only_if_it_has_few_sequences():
     props = KNOWN_DEVICES["sm_90"]
-    tile = tiles.scan_tile(props, True, 48, 64, 128, True)
+    tile = nvidia.scan_tile(props, True, 48, 64, 128, True)
     few, many = (tiles.segment_length(props, tile, 48, 48 * sequences, 8192) for sequences in (4, 200))
     assert few < 8192 <= many
 
 
 @pytest.mark.parametrize(("heads", "length"), [(24, 2048), (48, 700), (64, 512), (80, 512), (96, 16384)])
-def test_walks_that_can_share_a_compute_unit_are_cut_to_fill_the_card(heads, length):
+def test_scans_that_can_share_an_sm_are_split_to_fill_the_gpu(heads, length):
     props = KNOWN_DEVICES["sm_90"]
-    tile = tiles.scan_tile(props, True, heads, 64, 128, 0)
+    tile = nvidia.scan_tile(props, True, heads, 64, 128, 0)
     programs = heads * math.ceil(length / tiles.segment_length(props, tile, heads, heads, length))
     assert props.num_cus < programs <= 2 * props.num_cus
 

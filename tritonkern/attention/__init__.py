@@ -1,1 +1,4 @@
-"""Causal attention over a KV cache, and RoPE fused with the write to that cache."""
+"""Causal attention over a KV cache, and RoPE fused with the write to that cache.
+
+ops.py has `attention` and its launcher, kernels.py its kernels, and tiles.py and nvidia.py their tile rules.
+"""

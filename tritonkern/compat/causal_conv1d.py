@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tritonkern.compat.foreign_states import TILE, check_slots, window_update
-from tritonkern.compat.sequence_ids import end_to_end, find_pack
+from tritonkern.compat.foreign_states import BLOCK_ELEMENTS, check_slots, window_update
+from tritonkern.compat.sequence_ids import end_to_end, to_varlen
 from tritonkern.layers.conv import causal_conv1d, check_filter, conv_op
 from tritonkern.recurrent.sequences import check_sequences
 from tritonkern.runtime.checks import INDICES, check_choice, check_tensor
@@ -41,11 +41,11 @@ def causal_conv1d_fn(
         check_sequences(tokens, None, None, (past, dim))
         y, final = conv_op(tokens, weight, bias, activation, initial, None)
     else:
-        pack = find_pack(seq_idx, tokens)
+        varlen = to_varlen(seq_idx, tokens)
         y, final = causal_conv1d(
-            end_to_end(tokens), weight, bias, activation, pack.initial_states(initial), pack.cu_seqlens
+            end_to_end(tokens), weight, bias, activation, varlen.initial_states(initial), varlen.cu_seqlens
         )
-        y, final = y.view(tokens.shape).masked_fill_(seq_idx[..., None] < 0, 0), pack.final_states(final)
+        y, final = y.view(tokens.shape).masked_fill_(seq_idx[..., None] < 0, 0), varlen.final_states(final)
     if not return_final_states:
         return y.mT
     return y.mT, final.to(x.dtype).mT if final_states_out is None else final_states_out.copy_(final.mT)
@@ -68,8 +68,8 @@ def causal_conv1d_update(
     (past, dim), activation = _check_inputs(tokens, weight, bias, activation), activation and "silu"
     batch = x.shape[0]
     check_tensor("conv_state", conv_state, ("slots", dim, "length"), device=x.device)
-    if not past <= conv_state.shape[2] <= TILE:
-        raise ValueError(f"conv_state has a length of {conv_state.shape[2]}; expected {past} to {TILE}")
+    if not past <= conv_state.shape[2] <= BLOCK_ELEMENTS:
+        raise ValueError(f"conv_state has a length of {conv_state.shape[2]}; expected {past} to {BLOCK_ELEMENTS}")
     if cache_seqlens is not None:
         check_tensor("cache_seqlens", cache_seqlens, (batch,), INDICES, x.device)
     check_slots("conv_state_indices", conv_state_indices, conv_state, batch)

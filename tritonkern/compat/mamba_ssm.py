@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tritonkern.compat.foreign_states import TILE, check_slots, selective_update
-from tritonkern.compat.sequence_ids import end_to_end, find_pack
+from tritonkern.compat.foreign_states import BLOCK_ELEMENTS, check_slots, selective_update
+from tritonkern.compat.sequence_ids import end_to_end, to_varlen
 from tritonkern.runtime.checks import check_tensor
 from tritonkern.ssd import ssd_scan
 
@@ -49,12 +49,12 @@ def mamba_chunk_scan_combined(
         check_tensor(name, tensor, (*x.shape[:2], *["any"] * rest))
     if initial_states is not None:
         check_tensor("initial_states", initial_states, (len(x), *x.shape[2:], B.shape[3]), device=x.device)
-    pack = find_pack(seq_idx, x, cu_seqlens)
+    varlen = to_varlen(seq_idx, x, cu_seqlens)
     y, states = ssd_scan(
         end_to_end(x), end_to_end(dt), A, end_to_end(B), end_to_end(C), D, end_to_end(z), dt_bias, dt_softplus,
-        pack.initial_states(initial_states), pack.cu_seqlens, dt_limit,
+        varlen.initial_states(initial_states), varlen.cu_seqlens, dt_limit,
     )  # fmt: skip
-    extras = [pack.final_states(states)] if return_final_states else []
+    extras = [varlen.final_states(states)] if return_final_states else []
     extras += [states.to(x.dtype)] if return_varlen_states else []
     return (y.view(x.shape), *extras) if extras else y.view(x.shape)
 
@@ -89,8 +89,8 @@ def selective_state_update(
     dt_bias = dt_bias if dt_bias is None else _with_axis("dt_bias", dt_bias, 0, (heads, head_dim), state)
     if B.shape[1] == 0 or heads % B.shape[1]:
         raise ValueError(f"x has {heads} heads; expected a multiple of B's {B.shape[1]} groups")
-    if not 1 <= state_dim <= TILE:
-        raise ValueError(f"state has a state_dim of {state_dim}; expected 1 to {TILE}")
+    if not 1 <= state_dim <= BLOCK_ELEMENTS:
+        raise ValueError(f"state has a state_dim of {state_dim}; expected 1 to {BLOCK_ELEMENTS}")
     check_slots("state_batch_indices", state_batch_indices, states, values.shape[0])
     y = selective_update(states, values, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
     return y if state.dim() == 4 else y[:, 0]

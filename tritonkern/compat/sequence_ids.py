@@ -8,7 +8,7 @@ from torch import Tensor
 from tritonkern.runtime.checks import INDICES, check_tensor
 
 
-class Pack(NamedTuple):
+class VarlenBatch(NamedTuple):
     """A batch laid end to end. Sequences firsts[b] up to firsts[b + 1] are those of batch row b."""
 
     cu_seqlens: Tensor
@@ -25,7 +25,7 @@ class Pack(NamedTuple):
         return states[self.firsts[1:] - 1]
 
 
-def find_pack(seq_idx: Tensor, x: Tensor, cu_seqlens: Tensor | None = None) -> Pack:
+def to_varlen(seq_idx: Tensor, x: Tensor, cu_seqlens: Tensor | None = None) -> VarlenBatch:
     """For x [batch, T, ...]. Without `cu_seqlens` this waits for the device, to learn how many sequences there are."""
     check_tensor("seq_idx", seq_idx, x.shape[:2], INDICES, x.device)
     batch, length = seq_idx.shape
@@ -33,14 +33,14 @@ def find_pack(seq_idx: Tensor, x: Tensor, cu_seqlens: Tensor | None = None) -> P
         if batch != 1:
             raise ValueError(f"the batch is {batch}; expected 1, since cu_seqlens packs the sequences")
         check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), INDICES, x.device)
-        return Pack(cu_seqlens, torch.arange(2, device=x.device) * (len(cu_seqlens) - 1))
+        return VarlenBatch(cu_seqlens, torch.arange(2, device=x.device) * (len(cu_seqlens) - 1))
     rows = torch.arange(batch + 1, device=x.device)
     if length == 0:
-        return Pack(torch.zeros_like(rows), rows)
+        return VarlenBatch(torch.zeros_like(rows), rows)
     starts = torch.ones(batch * length + 1, dtype=torch.bool, device=x.device)
     starts[:-1].view(batch, length)[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
     cu_seqlens = starts.nonzero()[:, 0]
-    return Pack(cu_seqlens, torch.searchsorted(cu_seqlens, rows * length))
+    return VarlenBatch(cu_seqlens, torch.searchsorted(cu_seqlens, rows * length))
 
 
 @overload

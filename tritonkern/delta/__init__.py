@@ -1,4 +1,4 @@
-"""The gated delta rule: a chunked scan for prompts, and a step for decoding."""
+"""The gated delta rule: a chunked scan for prefill (prepare.py and scan.py), and a decode step (step.py)."""
 
 from tritonkern.delta.ops import delta_record, delta_scan, delta_step
 

@@ -87,7 +87,7 @@ def delta_step(
 
 
 def delta_record(states: Tensor, tokens: int) -> Tensor:
-    """A record for speculative steps of up to `tokens` tokens on the pool `states`. Its first axis is the slot."""
+    """A rollback log for speculative steps of up to `tokens` tokens on the pool `states`, indexed by slot."""
     check_tensor("states", states, ("slots", "heads", "key_dim", "value_dim"), (torch.float32,))
     return new_record(states, update_record_shape(*states.shape[1:]), tokens)
 

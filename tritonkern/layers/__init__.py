@@ -1,1 +1,1 @@
-"""The small fused kernels between matmuls: conv, norms, activations, rope, routing and attention."""
+"""The small fused kernels between matmuls: the causal convolution, norms, activations and MoE routing."""

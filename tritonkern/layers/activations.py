@@ -1,4 +1,7 @@
-"""The activation between a feed-forward block's two matmuls, and the gate after attention."""
+"""The activation between a feed-forward block's two matmuls, and the gate after attention.
+
+One program takes one token's row of N values. It writes the row as the next matmul's input: `values` and `scales`.
+"""
 
 import triton
 import triton.language as tl
@@ -24,34 +27,34 @@ def ffn_activation_kernel(
     up_stride: int,
     gate_stride: int,
     row_gate_stride: int,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, PADDED)
-    x = tl.load(up + row * up_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
+    columns = tl.arange(0, BLOCK_N)
+    x = tl.load(up + row * up_stride + columns, columns < N, 0.0).to(tl.float32)
     if gate is None:
         x = activate(x, ACTIVATION)
     else:
-        opening = tl.load(gate + row * gate_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
-        x *= sigmoid(opening) if ACTIVATION == "sigmoid" else activate(opening, ACTIVATION)
+        gate_input = tl.load(gate + row * gate_stride + columns, columns < N, 0.0).to(tl.float32)
+        x *= sigmoid(gate_input) if ACTIVATION == "sigmoid" else activate(gate_input, ACTIVATION)
     if row_gate is not None:
         x *= sigmoid(tl.load(row_gate + row * row_gate_stride).to(tl.float32))
-    store_row(values, scales, row, WIDTH, columns, x)
+    store_row(values, scales, row, N, columns, x)
 
 
 def _launch(
     values: Tensor, scales: Tensor | None, up: Tensor, gate: Tensor | None, activation: str, row_gate: Tensor | None
 ) -> None:
-    tokens, width = up.shape
-    props, padded = props_of(up), ceil_pow2(width)
+    tokens, size = up.shape
+    props, block_n = props_of(up), ceil_pow2(size)
     inputs = packed_rows(up), None if gate is None else packed_rows(gate), row_gate
     launch(
         ffn_activation_kernel, props, (tokens,), values, scales, *inputs,
         *(0 if each is None else each.stride(0) for each in inputs),
-        WIDTH=width, PADDED=padded, ACTIVATION=activation, num_warps=row_warps(props, width),
+        N=size, BLOCK_N=block_n, ACTIVATION=activation, num_warps=row_warps(props, size),
     )  # fmt: skip
 
 
@@ -63,7 +66,7 @@ def ffn_activation(up: Tensor, gate: Tensor | None, activation: str, row_gate: T
 
     `activation` is "silu" or "relu2", or with a gate also "sigmoid".
     """
-    check_tensor("up", up, ("tokens", "width"))
+    check_tensor("up", up, ("tokens", "F"))
     check_choice("activation", activation, (*reference.ACTIVATIONS, *(() if gate is None else ("sigmoid",))))
     if gate is not None:
         check_tensor("gate", gate, up.shape, device=up.device)

@@ -71,7 +71,7 @@ def causal_conv1d_step(
 
 
 def causal_conv1d_record(states: Tensor, tokens: int) -> Tensor:
-    """A record for speculative steps of up to `tokens` tokens on the pool `states`. Its first axis is the slot."""
+    """A rollback log for speculative steps of up to `tokens` tokens on the pool `states`, indexed by slot."""
     check_tensor("states", states, ("slots", "width - 1", "channels"), (torch.float32,))
     return new_record(states, ("tokens", states.shape[2]), tokens)
 

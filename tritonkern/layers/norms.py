@@ -1,4 +1,9 @@
-"""RMS norms, fused with what comes before them. They write the Rows that a matmul reads."""
+"""RMS norms, fused with the residual add or the gate that comes before them.
+
+    rms_norm(x) = x / sqrt(mean(x^2) + eps) * weight
+
+One program takes one token's row. It writes the row as the next matmul's input: `values` and `scales`.
+"""
 
 from collections.abc import Sequence
 
@@ -33,25 +38,25 @@ def add_rms_norm_kernel(
     weight: tl.tensor,
     branch_scale: float,
     eps: float,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row == 0:
-        prefetch_floats(weight, WIDTH, PADDED)
-    prefetch_floats(residual + row * WIDTH, WIDTH, PADDED)
+        prefetch_floats(weight, HIDDEN_SIZE, BLOCK)
+    prefetch_floats(residual + row * HIDDEN_SIZE, HIDDEN_SIZE, BLOCK)
     pdl_wait()
-    columns = tl.arange(0, PADDED)
-    present = columns < WIDTH
-    gain = tl.load(weight + columns, present, 0.0)
-    x = tl.load(residual + row * WIDTH + columns, present, 0.0)
+    columns = tl.arange(0, BLOCK)
+    mask = columns < HIDDEN_SIZE
+    gain = tl.load(weight + columns, mask, 0.0)
+    x = tl.load(residual + row * HIDDEN_SIZE + columns, mask, 0.0)
     if first is not None:
-        branch = tl.load(first + row * WIDTH + columns, present, 0.0).to(tl.float32)
+        branch = tl.load(first + row * HIDDEN_SIZE + columns, mask, 0.0).to(tl.float32)
         if second is not None:
-            branch += tl.load(second + row * WIDTH + columns, present, 0.0).to(tl.float32)
+            branch += tl.load(second + row * HIDDEN_SIZE + columns, mask, 0.0).to(tl.float32)
         x = fma(branch, branch_scale, x)
-        tl.store(residual + row * WIDTH + columns, x, present)
-    store_row(values, scales, row, WIDTH, columns, x * inverse_rms(x, WIDTH, eps) * gain)
+        tl.store(residual + row * HIDDEN_SIZE + columns, x, mask)
+    store_row(values, scales, row, HIDDEN_SIZE, columns, x * inverse_rms(x, HIDDEN_SIZE, eps) * gain)
 
 
 def _launch_add_rms_norm(
@@ -64,11 +69,11 @@ def _launch_add_rms_norm(
     weight: Tensor,
     eps: float,
 ) -> None:
-    tokens, width = residual.shape
-    props, padded = props_of(residual), ceil_pow2(width)
+    tokens, hidden_size = residual.shape
+    props, block = props_of(residual), ceil_pow2(hidden_size)
     launch(
         add_rms_norm_kernel, props, (tokens,), values, scales, residual, first, second, weight, branch_scale, eps,
-        WIDTH=width, PADDED=padded, num_warps=row_warps(props, width),
+        HIDDEN_SIZE=hidden_size, BLOCK=block, num_warps=row_warps(props, hidden_size),
     )  # fmt: skip
 
 
@@ -79,7 +84,7 @@ def add_rms_norm(
     residual: Tensor, branches: Sequence[Tensor], weight: Tensor, eps: float, branch_scale: float = 1.0
 ) -> Rows:
     """Add up to two branches, times `branch_scale`, to the float32 `residual` [T, D] in place. Return its RMS norm."""
-    check_tensor("residual", residual, ("tokens", "width"), (torch.float32,))
+    check_tensor("residual", residual, ("tokens", "hidden_size"), (torch.float32,))
     check_tensor("weight", weight, residual.shape[1:], (torch.float32,), residual.device)
     if not residual.is_contiguous():
         raise ValueError(f"residual has strides {list(residual.stride())}; expected a contiguous tensor")
@@ -114,16 +119,16 @@ def gated_group_norm_kernel(
         prefetch_floats(weight, GROUPS * SIZE, PADDED_GROUPS * PADDED_SIZE)
     pdl_wait()
     within = tl.arange(0, PADDED_SIZE)[None, :]
-    # Padding is moved past the end of the row, by a step that keeps runs of columns whole.
+    # Padding columns are moved past the end of the row, by an offset that keeps the others' loads vectorized.
     columns = tl.arange(0, PADDED_GROUPS)[:, None] * SIZE + within + tl.where(within < SIZE, 0, GROUPS * SIZE)
-    present = columns < GROUPS * SIZE
-    gain = tl.load(weight + columns, present, 0.0)
-    gated = tl.load(x + row * x_stride + columns, present, 0.0).to(tl.float32)
-    opening = activate(tl.load(gate + row * gate_stride + columns, present, 0.0).to(tl.float32), "silu")
+    mask = columns < GROUPS * SIZE
+    gain = tl.load(weight + columns, mask, 0.0)
+    gated = tl.load(x + row * x_stride + columns, mask, 0.0).to(tl.float32)
+    silu_gate = activate(tl.load(gate + row * gate_stride + columns, mask, 0.0).to(tl.float32), "silu")
     if GATE_FIRST:
-        gated *= opening
+        gated *= silu_gate
     else:
-        gain *= opening
+        gain *= silu_gate
     store_row(values, scales, row, GROUPS * SIZE, columns, gated * inverse_rms(gated, SIZE, eps) * gain)
 
 

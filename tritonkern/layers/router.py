@@ -1,4 +1,4 @@
-"""Top-k routing: from router logits to each token's experts and their weights."""
+"""MoE top-k routing: from router logits [T, experts] to each token's expert ids and weights, both [T, top_k]."""
 
 import torch
 import triton
@@ -18,22 +18,22 @@ SMALLEST_SUM = tl.constexpr(reference.SMALLEST_SUM)
 
 
 @triton.jit
-def _largest(x: tl.tensor, present: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
-    """A mask of exactly TOP present elements, whatever x holds. On a tie the lowest index wins.
+def _top_k_mask(x: tl.tensor, mask: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """True for exactly TOP_K of the elements in `mask`, whatever x holds. On a tie the lowest index wins.
 
-    It searches for a threshold, a bit at a time. A round is one count, and it stops as soon as TOP elements pass.
+    A radix select, one bit at a time, from the highest. It stops as soon as exactly TOP_K elements reach the threshold.
     """
     bits = x.to(tl.int32, bitcast=True)
     # These unsigned keys have the order of the floats. Padding gets the lowest, and loses ties by its index.
-    keys = tl.where(present, bits ^ ((bits >> 31) | -0x80000000), 0).to(tl.uint32, bitcast=True)
+    keys = tl.where(mask, bits ^ ((bits >> 31) | -0x80000000), 0).to(tl.uint32, bitcast=True)
     threshold = tl.zeros([], tl.uint32)
     bit = tl.full([], 0x80000000, tl.uint32)
     while bit != 0:
         passing = tl.sum((keys >= (threshold | bit)).to(tl.int32))
-        threshold = tl.where(passing >= TOP, threshold | bit, threshold)
-        bit = tl.where(passing == TOP, 0, bit >> 1)
+        threshold = tl.where(passing >= TOP_K, threshold | bit, threshold)
+        bit = tl.where(passing == TOP_K, 0, bit >> 1)
     above, tied = keys > threshold, keys == threshold
-    return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= TOP - tl.sum(above.to(tl.int32))))
+    return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= TOP_K - tl.sum(above.to(tl.int32))))
 
 
 @triton.jit
@@ -45,17 +45,17 @@ def choose_experts_kernel(
     stride: int,
     scale: float,
     EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    TOP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
     SCORING: tl.constexpr,
-    RENORMALISE: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
 ) -> None:
     """One token a program. Up to 512 experts fit one warp, whose sums need no barrier."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, PADDED)
-    present = experts < EXPERTS
-    scores = tl.load(logits + token * stride + experts, present, float("-inf"))
+    experts = tl.arange(0, BLOCK)
+    mask = experts < EXPERTS
+    scores = tl.load(logits + token * stride + experts, mask, float("-inf"))
     if SCORING == "sigmoid":
         scores = sigmoid(scores)
     else:
@@ -63,13 +63,13 @@ def choose_experts_kernel(
         scores /= tl.sum(scores)
     ranked = scores
     if bias is not None:
-        ranked += tl.load(bias + experts, present, 0.0)
-    chosen = _largest(ranked, present, TOP)
-    if RENORMALISE:
+        ranked += tl.load(bias + experts, mask, 0.0)
+    chosen = _top_k_mask(ranked, mask, TOP_K)
+    if RENORMALIZE:
         scale /= tl.maximum(tl.sum(tl.where(chosen, scores, 0.0)), SMALLEST_SUM)
-    places = token * TOP + (tl.cumsum(chosen.to(tl.int32)) - 1)
-    tl.store(ids + places, experts, chosen)
-    tl.store(weights + places, scores * scale, chosen)
+    offsets = token * TOP_K + (tl.cumsum(chosen.to(tl.int32)) - 1)
+    tl.store(ids + offsets, experts, chosen)
+    tl.store(weights + offsets, scores * scale, chosen)
 
 
 def _allocate(logits: Tensor, bias: Tensor | None, top: int, *_: object) -> tuple[Tensor, Tensor]:
@@ -80,11 +80,11 @@ def _launch(
     logits: Tensor, bias: Tensor | None, top: int, scoring: str, renormalise: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    props, padded, logits = props_of(logits), ceil_pow2(experts), packed_rows(logits)
+    props, block, logits = props_of(logits), ceil_pow2(experts), packed_rows(logits)
     ids, weights = _allocate(logits, bias, top)
     launch(
         choose_experts_kernel, props, (tokens,), logits, bias, ids, weights, logits.stride(0), scale,
-        EXPERTS=experts, PADDED=padded, TOP=top, SCORING=scoring, RENORMALISE=renormalise,
+        EXPERTS=experts, BLOCK=block, TOP_K=top, SCORING=scoring, RENORMALIZE=renormalise,
         num_warps=row_warps(props, experts),
     )  # fmt: skip
     return ids, weights

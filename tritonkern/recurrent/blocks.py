@@ -1,7 +1,6 @@
-"""Loads and stores of one chunk's block, through pointers or, where a tile asks for them, tensor descriptors.
+"""Loads and stores of one chunk's block: of the tokens [T, heads * dim], or of a scratch buffer.
 
-A descriptor hands addresses and masks to the card's copy engine. A scan has one program on each compute unit, so
-every instruction that it spends on them would lengthen its sequential chain.
+An argument is a pointer. Only on Hopper may it be a TMA descriptor (tma.py); that branch is taken at compile time.
 """
 
 from typing import Any
@@ -9,38 +8,26 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tritonkern.recurrent.sequences import TokenRows
+from tritonkern.recurrent.tma import scratch_descriptor, tma_load_tokens, tma_store_tokens, token_descriptor
 from tritonkern.runtime.lang.common import downcast
 
 
-def token_blocks(tokens: tuple[Tensor | None, int], chunk: int, block: int, descriptors: bool) -> tuple[Any, int]:
-    """The two kernel arguments for blocks [chunk, block] of the `token_rows` of x [batch, T, heads, dim]."""
+def token_blocks(tokens: TokenRows, chunk: int, block: int, use_tma: bool) -> tuple[Any, int]:
+    """The two kernel arguments, tensor and stride, for blocks [chunk, block] of x [batch, T, heads, dim]."""
     x, stride = tokens
-    if x is None or not descriptors or 0 in (stride, x.numel()):
-        return x, stride
-    if x.shape[3] % block or x.data_ptr() % 16 or stride * x.element_size() % 16:
-        return x, stride
-    rows = x.as_strided((x.shape[0] * x.shape[1], x.shape[2] * x.shape[3]), (stride, 1))
-    return create_ragged_descriptor(rows, [chunk, block]), 0
+    descriptor = token_descriptor(x, stride, chunk, block) if use_tma and x is not None else None
+    return tokens if descriptor is None else (descriptor, 0)
 
 
-def scratch_blocks(scratch: Tensor | None, rows: int, descriptors: bool) -> Any:
+def scratch_blocks(scratch: Tensor | None, rows: int, use_tma: bool) -> Any:
     """The kernel argument for reading or writing scratch [..., chunk], `rows` rows at a time."""
-    if scratch is None or not descriptors or scratch.numel() == 0:
-        return scratch
-    return TensorDescriptor.from_tensor(scratch.flatten(0, -2), [rows, scratch.shape[-1]])
+    return scratch_descriptor(scratch, rows) if use_tma and scratch is not None and scratch.numel() else scratch
 
 
 @triton.jit
-def _coordinates(first: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tuple:
-    outer, middle, row = to_ragged_indices(first, end - first, 0)
-    return outer, middle, row, column
-
-
-@triton.jit
-def _locate(
+def _token_pointers(
     x: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor, head: tl.tensor, column: tl.tensor,
     DIM: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -58,9 +45,9 @@ def load_tokens(
 ) -> tl.tensor:  # fmt: skip
     """[CHUNK, BLOCK] of one head, from token `first` and `column` on. It is zero from token `end` and column DIM on."""
     if isinstance(x, tl.tensor_descriptor):
-        block = tl.reshape(x.load(_coordinates(first, end, head * DIM + column)), (CHUNK, BLOCK))
+        block = tma_load_tokens(x, first, end, head * DIM + column, CHUNK, BLOCK)
     else:
-        pointers, mask = _locate(x, stride, first, end, head, column, DIM, CHUNK, BLOCK)
+        pointers, mask = _token_pointers(x, stride, first, end, head, column, DIM, CHUNK, BLOCK)
         block = tl.load(pointers, mask, 0.0)
     return block
 
@@ -71,17 +58,16 @@ def store_tokens(
     DIM: tl.constexpr, block: tl.tensor,
 ) -> None:  # fmt: skip
     if isinstance(x, tl.tensor_descriptor):
-        box = tl.reshape(downcast(block, x.dtype), (1, 1, block.shape[0], block.shape[1]))
-        x.store(_coordinates(first, end, head * DIM + column), box)
+        tma_store_tokens(x, first, end, head, column, DIM, block)
     else:
-        pointers, mask = _locate(x, stride, first, end, head, column, DIM, block.shape[0], block.shape[1])
+        pointers, mask = _token_pointers(x, stride, first, end, head, column, DIM, block.shape[0], block.shape[1])
         tl.store(pointers, downcast(block, x.dtype.element_ty), mask)
 
 
 @triton.jit
 def _scratch_pointers(scratch: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    cells = tl.arange(0, ROWS)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
-    return scratch + index.to(tl.int64) * (ROWS * CHUNK) + cells
+    offsets = tl.arange(0, ROWS)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    return scratch + index.to(tl.int64) * (ROWS * CHUNK) + offsets
 
 
 @triton.jit

@@ -1,10 +1,14 @@
-"""Batched and packed sequences, seen as one run of tokens that is cut into pieces without reading the device.
+"""Finds a chunk's tokens in a plain or a varlen batch, without reading the device from the host.
 
-In a pack, the pieces of sequence s are numbered from cu_seqlens[s] // size + s. That leaves room for all of them, and
-for at least one, and needs no prefix sum. The numbers that are left over belong to empty pieces.
+Kernels see the batch as one flat run of tokens. A chunk is up to `size` tokens of one sequence. SSD's segments are
+found in the same way, as chunks of a larger size.
+
+In a varlen batch, the chunks of sequence s are numbered from cu_seqlens[s] // size + s. That leaves numbers for all of
+them, and for at least one, and needs no prefix sum. The numbers that are left over belong to empty chunks.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,13 +22,26 @@ MAX_TOKENS = 1 << 30
 # Offsets inside a chunk have 32 bits. Only the chunk's own offset has 64.
 MAX_TOKEN_STRIDE = 1 << 22
 
+# A tensor [batch, T, ...] or None, and the stride between its tokens: two kernel arguments.
+TokenRows = tuple[Tensor | None, int]
 
-def count_packed(cu_seqlens: Tensor | None) -> int:
+
+class ChunkBounds(NamedTuple):
+    """Token numbers count through the whole batch."""
+
+    sequence: tl.tensor
+    start: tl.tensor  # the sequence's first token
+    end: tl.tensor  # one past the sequence's last token
+    first: tl.tensor  # the chunk's first token, which is at or past `end` if the chunk is empty
+
+
+def count_varlen(cu_seqlens: Tensor | None) -> int:
+    """The sequences of a varlen batch, or 0 for a plain one."""
     return 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
 def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
-    return x.shape[0] if cu_seqlens is None else count_packed(cu_seqlens)
+    return x.shape[0] if cu_seqlens is None else count_varlen(cu_seqlens)
 
 
 def check_sequences(
@@ -47,12 +64,12 @@ def new_results(x: Tensor, cu_seqlens: Tensor | None, *state_shape: int) -> tupl
     return x.new_empty(*x.shape), x.new_empty(count_sequences(x, cu_seqlens), *state_shape, dtype=torch.float32)
 
 
-def packed(x: Tensor | None) -> Tensor | None:
+def contiguous_or_none(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def token_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
-    """x [batch, T, ...] and the stride between its tokens. A slice of a projection is used where it lies.
+def token_rows(x: Tensor | None) -> TokenRows:
+    """x [batch, T, ...] and the stride between its tokens. A slice of a projection is read in place.
 
     Any other view, with gaps inside a token or between batch rows, is copied.
     """
@@ -61,20 +78,20 @@ def token_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     if x.is_contiguous():
         return x, math.prod(x.shape[2:])
     shape, strides = x.shape, x.stride()
-    width, dense = 1, True
+    token_size, dense = 1, True
     for axis in range(len(shape) - 1, 1, -1):
-        dense &= shape[axis] == 1 or strides[axis] == width
-        width *= shape[axis]
+        dense &= shape[axis] == 1 or strides[axis] == token_size
+        token_size *= shape[axis]
     stride = strides[0] if shape[1] == 1 and shape[0] > 1 else strides[1]
     if dense and stride <= MAX_TOKEN_STRIDE and (shape[0] == 1 or strides[0] == shape[1] * stride):
         return x, stride
-    return x.contiguous(), width
+    return x.contiguous(), token_size
 
 
-def count_pieces(x: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
+def count_chunks(x: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
     if cu_seqlens is None:
         return x.shape[0] * max(ceil_div(x.shape[1], size), 1)
-    return x.shape[1] // size + count_packed(cu_seqlens)
+    return x.shape[1] // size + count_varlen(cu_seqlens)
 
 
 @triton.jit
@@ -90,9 +107,10 @@ def sequence_bounds(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tenso
 
 
 @triton.jit
-def first_piece(
+def first_chunk_index(
     cu_seqlens: tl.tensor, sequence: tl.tensor, start: tl.tensor, length: tl.tensor, size: tl.tensor
 ) -> tl.tensor:
+    """The number of a sequence's first chunk. `start` is its first token, and `length` the batch's T."""
     if cu_seqlens is None:
         first = sequence * tl.maximum(tl.cdiv(length, size), 1)
     else:
@@ -101,20 +119,21 @@ def first_piece(
 
 
 @triton.jit
-def find_piece(
-    cu_seqlens: tl.tensor, piece: tl.tensor, sequences: tl.tensor, length: tl.tensor, size: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A piece's sequence, that sequence's bounds, and the piece's first token, which is past the end if it is empty."""
+def find_chunk(
+    cu_seqlens: tl.tensor, chunk: tl.tensor, sequences: tl.tensor, length: tl.tensor, size: tl.tensor
+) -> ChunkBounds:
+    """Where chunk number `chunk` lies, in a batch of `sequences` sequences whose T is `length`."""
     if cu_seqlens is None:
-        sequence = piece // tl.maximum(tl.cdiv(length, size), 1)
+        sequence = chunk // tl.maximum(tl.cdiv(length, size), 1)
     else:
-        # Each probe waits for memory. When pieces are as long as the input, these bounds leave none to make.
-        sequence, beyond = tl.maximum(piece - length // size, 0), tl.minimum(piece + 1, sequences)
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = tl.load(cu_seqlens + middle) // size + middle <= piece
-            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+        # A binary search, in which each probe waits for memory. If `size` covers the whole input, these bounds leave no
+        # probe to make.
+        sequence, high = tl.maximum(chunk - length // size, 0), tl.minimum(chunk + 1, sequences)
+        while high - sequence > 1:
+            middle = (sequence + high) // 2
+            reached = tl.load(cu_seqlens + middle) // size + middle <= chunk
+            sequence, high = tl.where(reached, middle, sequence), tl.where(reached, high, middle)
     start, end = sequence_bounds(cu_seqlens, sequence, length)
-    index = piece - first_piece(cu_seqlens, sequence, start, length, size)
+    index = chunk - first_chunk_index(cu_seqlens, sequence, start, length, size)
     inside = (index >= 0) & (index <= (end - start) // size)
-    return sequence, start, end, tl.where(inside, start + index * size, end + 1)
+    return ChunkBounds(sequence, start, end, tl.where(inside, start + index * size, end + 1))

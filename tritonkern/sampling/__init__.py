@@ -1,4 +1,4 @@
-"""Choosing tokens on the device: sampling, and the acceptance of drafts."""
+"""Choosing tokens on the device: sampling, and the acceptance of speculative drafts. Start at verify.py."""
 
 from tritonkern.sampling.settings import Sampling
 from tritonkern.sampling.verify import verify_drafts

@@ -1,8 +1,14 @@
-"""A row's probabilities under temperature, top-k, top-p and min-p, found without a sort.
+"""Temperature, top-k, top-p and min-p over logits [rows, V], without a sort.
 
-A token's rank is an integer that orders tokens by logit, and equal logits by id. Top-k and top-p each keep the ranks
-from some cut upwards. The cut is found DIGIT_BITS a launch: every part of the row tallies its tokens by their next
-digit, and the next launch adds the tallies and picks the digit at which they reach the goal.
+A token's weight is exp((logit - the row's maximum) / temperature): its probability before normalizing. Nothing of the
+size of the logits is written. The kernels find a few numbers for each row, a Distribution, from which `kept_weights`
+recomputes any token's weight. In each kernel, a program takes one block of BLOCK_V tokens of one row.
+
+A token's sort key is an integer that orders tokens by logit, and equal logits by id. Top-k and top-p each keep the keys
+from some threshold upwards, and a radix select finds that threshold, RADIX_BITS bits a launch. Every block writes a
+histogram of the next digit of the keys that match the threshold's digits so far. The next launch adds the histograms,
+and picks the highest digit at which they reach the target. Top-k counts tokens, and top-p adds the weights of those
+that top-k kept. Min-p needs no search: it compares each weight with min_p.
 """
 
 from typing import NamedTuple
@@ -15,72 +21,74 @@ from torch import Tensor
 from tritonkern.runtime.lang.common import LOG2_E
 from tritonkern.runtime.lang.nvidia import pdl_wait
 from tritonkern.runtime.launch import ceil_div, launch, props_of
-from tritonkern.sampling.tiles import row_parts
+from tritonkern.sampling.tiles import vocab_blocks
 
-DIGIT_BITS = tl.constexpr(4)
-DIGITS = tl.constexpr(1 << DIGIT_BITS.value)
-LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+RADIX_BITS = tl.constexpr(4)
+RADIX = tl.constexpr(1 << RADIX_BITS.value)
+FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+# Indices into `settings`, the float32 [4] that `Sampling.write` fills.
 TEMPERATURE, TOP_K, TOP_P, MIN_P = map(tl.constexpr, range(4))
 
 
 class Distribution(NamedTuple):
-    """`logits` [rows, V]; each part's largest logit and its sum of kept weights, [rows, parts]; and `cuts` [rows]."""
+    """What `kept_weights` needs. A field is None where the settings have no use for it."""
 
-    logits: Tensor | None = None
-    peaks: Tensor | None = None
-    cuts: Tensor | None = None
-    totals: Tensor | None = None
+    logits: Tensor | None = None  # [rows, V]
+    maxima: Tensor | None = None  # [rows, BLOCKS]: each block's largest logit
+    thresholds: Tensor | None = None  # [rows]: the lowest sort key that top-k and top-p keep
+    sums: Tensor | None = None  # [rows, BLOCKS]: each block's sum of kept weights
 
 
 @triton.jit
-def own_part(PART: tl.constexpr, PARTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def program_block(BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's row and token ids."""
-    return (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS * PART + tl.arange(0, PART)
+    return (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
 
 
 @triton.jit
-def load_raw_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+def load_raw_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
     """Padding is -inf."""
-    return tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY, float("-inf")).to(tl.float32)
+    return tl.load(logits + row * VOCAB_SIZE + ids, ids < VOCAB_SIZE, float("-inf")).to(tl.float32)
 
 
 @triton.jit
 def clean_logits(x: tl.tensor) -> tl.tensor:
     """NaN counts as -inf, and +inf as the largest float."""
-    return tl.where(x == x, tl.minimum(x, LARGEST), float("-inf"))
+    return tl.where(x == x, tl.minimum(x, FLOAT_MAX), float("-inf"))
 
 
 @triton.jit
-def load_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    return clean_logits(load_raw_logits(logits, row, ids, VOCABULARY))
+def load_logits(logits: tl.tensor, row: tl.tensor, ids: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
+    return clean_logits(load_raw_logits(logits, row, ids, VOCAB_SIZE))
 
 
 @triton.jit
-def load_parts(
-    table: tl.tensor, row: tl.tensor, other: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr
+def load_per_block(
+    table: tl.tensor, row: tl.tensor, other: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr
 ) -> tl.tensor:
-    parts = tl.arange(0, PADDED)
-    return tl.load(table + row * PARTS + parts, parts < PARTS, other)
+    """One row of `table` [rows, BLOCKS], padded with `other`."""
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    return tl.load(table + row * BLOCKS + blocks, blocks < BLOCKS, other)
 
 
 @triton.jit
-def _ranks(x: tl.tensor, ids: tl.tensor, IDS: tl.constexpr) -> tl.tensor:
-    """The float's order times IDS, plus the id counted from the top. The two zeros get the same order."""
+def _sort_keys(x: tl.tensor, ids: tl.tensor, ID_RANGE: tl.constexpr) -> tl.tensor:
+    """An int64 with the logit's order in its high bits. Of equal logits, such as 0 and -0, the lower id is larger."""
     bits = x.to(tl.int32, bitcast=True)
     order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) + 0x7FFFFFFF
-    return order * IDS + (IDS - 1 - ids)
+    return order * ID_RANGE + (ID_RANGE - 1 - ids)
 
 
 @triton.jit
 def kept_weights(
-    x: tl.tensor, row: tl.tensor, ids: tl.tensor, settings: tl.tensor, peaks: tl.tensor, cuts: tl.tensor,
-    PARTS: tl.constexpr, PADDED: tl.constexpr, WITH_MIN_P: tl.constexpr = True,
+    x: tl.tensor, row: tl.tensor, ids: tl.tensor, settings: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor,
+    BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, WITH_MIN_P: tl.constexpr = True,
 ) -> tl.tensor:  # fmt: skip
-    """Probabilities relative to the likeliest token's. With `cuts`, they are 0 for the tokens that are filtered out."""
-    peak = tl.maximum(tl.max(load_parts(peaks, row, float("-inf"), PARTS, PADDED)), -LARGEST)
-    weights = tl.exp2((x - peak) * (LOG2_E / tl.load(settings + TEMPERATURE)))
-    if cuts is not None:
-        kept = _ranks(x, ids, PADDED * ids.shape[0]) >= tl.load(cuts + row)
+    """The weights of the logits x of tokens `ids`. With `thresholds`, they are 0 for tokens that a filter drops."""
+    row_max = tl.maximum(tl.max(load_per_block(maxima, row, float("-inf"), BLOCKS, PADDED_BLOCKS)), -FLOAT_MAX)
+    weights = tl.exp2((x - row_max) * (LOG2_E / tl.load(settings + TEMPERATURE)))
+    if thresholds is not None:
+        kept = _sort_keys(x, ids, PADDED_BLOCKS * ids.shape[0]) >= tl.load(thresholds + row)
         if WITH_MIN_P:
             kept &= weights >= tl.load(settings + MIN_P)
         weights = tl.where(kept, weights, 0.0)
@@ -88,87 +96,112 @@ def kept_weights(
 
 
 @triton.jit
-def find_peaks(
-    logits: tl.tensor, peaks: tl.tensor, IS_DRAFT: tl.constexpr,
-    VOCABULARY: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
+def block_max_kernel(
+    logits: tl.tensor, maxima: tl.tensor, IS_DRAFT: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """NaN or +inf in a draft's row gives it a maximum of +inf, and so a probability of 0 for every token."""
     pdl_wait()
-    row, ids = own_part(PART, PARTS)
-    x = load_raw_logits(logits, row, ids, VOCABULARY)
+    row, ids = program_block(BLOCK_V, BLOCKS)
+    x = load_raw_logits(logits, row, ids, VOCAB_SIZE)
     x = tl.where(x == x, x, float("inf")) if IS_DRAFT else clean_logits(x)
-    tl.store(peaks + tl.program_id(0), tl.max(x))
+    tl.store(maxima + tl.program_id(0), tl.max(x))
 
 
 @triton.jit
-def sum_weights(
-    logits: tl.tensor, settings: tl.tensor, peaks: tl.tensor, cuts: tl.tensor, totals: tl.tensor,
-    VOCABULARY: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
+def block_sum_kernel(
+    logits: tl.tensor, settings: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor, sums: tl.tensor,
+    VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    row, ids = own_part(PART, PARTS)
-    x = load_logits(logits, row, ids, VOCABULARY)
-    tl.store(totals + tl.program_id(0), tl.sum(kept_weights(x, row, ids, settings, peaks, cuts, PARTS, PADDED)))
+    row, ids = program_block(BLOCK_V, BLOCKS)
+    x = load_logits(logits, row, ids, VOCAB_SIZE)
+    tl.store(
+        sums + tl.program_id(0), tl.sum(kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS))
+    )
 
 
-@triton.jit(do_not_specialize=["step"])
-def narrow_cut(
-    logits: tl.tensor, settings: tl.tensor, peaks: tl.tensor, cuts: tl.tensor,
-    tallies: tl.tensor, prefixes: tl.tensor, goals: tl.tensor, step: int, FILTER: tl.constexpr, STEPS: tl.constexpr,
-    VOCABULARY: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr,
+@triton.jit(do_not_specialize=["radix_pass"])
+def radix_select_kernel(
+    logits: tl.tensor, settings: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor,
+    histograms: tl.tensor, prefixes: tl.tensor, targets: tl.tensor,
+    radix_pass: int, FILTER: tl.constexpr, PASSES: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Pick the digit that the step before tallied, then tally the next. Step STEPS raises the row's cut.
+    """One pass of the radix select for FILTER, which is TOP_K or TOP_P.
 
-    `tallies` [rows, 2, PARTS, DIGITS], `prefixes` and `goals` [rows, 2] are read in one half and written in the other.
+    Every program picks the same digit from the previous pass's histograms, and then writes its own histogram of the
+    next digit. The last pass, number PASSES, only picks, and raises the row's threshold to the result.
+
+    `prefixes` [rows, 2] holds the digits so far. `targets` [rows, 2] holds the count or weight that is still to be kept
+    among the keys with that prefix. `histograms` [rows, 2, BLOCKS, RADIX] are cumulative, from the highest digit down.
+    All three are double-buffered: a pass reads one half and writes the other.
     """
     pdl_wait()
-    goal = tl.load(settings + FILTER)
-    if goal == (0 if FILTER == TOP_K else 1):
+    target = tl.load(settings + FILTER)
+    # top_k = 0 and top_p = 1 keep every token.
+    if target == (0 if FILTER == TOP_K else 1):
         return
-    row, ids = own_part(PART, PARTS)
-    part, digits, parts = tl.program_id(0) % PARTS, tl.arange(0, DIGITS), tl.arange(0, PADDED)[:, None]
-    before, now = 2 * row + (step + 1) % 2, 2 * row + step % 2
+    row, ids = program_block(BLOCK_V, BLOCKS)
+    block, digits, blocks = tl.program_id(0) % BLOCKS, tl.arange(0, RADIX), tl.arange(0, PADDED_BLOCKS)[:, None]
+    before, now = 2 * row + (radix_pass + 1) % 2, 2 * row + radix_pass % 2
     prefix = tl.zeros([], tl.int64)
-    if step > 0:
+    if radix_pass > 0:
         # reached[d] counts, or weighs, the tokens with this prefix whose next digit is d or more.
-        reached = tl.sum(tl.load(tallies + (before * PARTS + parts) * DIGITS + digits[None, :], parts < PARTS, 0.0), 0)
-        goal = tl.load(goals + before)
+        reached = tl.sum(
+            tl.load(histograms + (before * BLOCKS + blocks) * RADIX + digits[None, :], blocks < BLOCKS, 0.0), 0
+        )
+        target = tl.load(targets + before)
         if FILTER == TOP_P:
-            goal = tl.where(step == 1, tl.maximum(goal * tl.max(reached), 0.5), goal)
-        digit = tl.max(tl.where(reached >= goal, digits, 0))
-        goal -= tl.sum(tl.where(digits == digit + 1, reached, 0.0))
-        prefix = tl.load(prefixes + before) * DIGITS + digit
-    if step == STEPS:
-        if part == 0:
-            tl.store(cuts + row, tl.maximum(tl.load(cuts + row), prefix))
+            # The first histogram covers the whole row, which turns top_p into a weight. The likeliest token weighs 1,
+            # so a target of at least 0.5 keeps it.
+            target = tl.where(radix_pass == 1, tl.maximum(target * tl.max(reached), 0.5), target)
+        digit = tl.max(tl.where(reached >= target, digits, 0))
+        # The tokens with a higher digit are all kept.
+        target -= tl.sum(tl.where(digits == digit + 1, reached, 0.0))
+        prefix = tl.load(prefixes + before) * RADIX + digit
+    if radix_pass == PASSES:
+        if block == 0:
+            tl.store(thresholds + row, tl.maximum(tl.load(thresholds + row), prefix))
         return
-    tl.store(prefixes + now, prefix, part == 0)
-    tl.store(goals + now, goal, part == 0)
-    x = load_logits(logits, row, ids, VOCABULARY)
-    leading = _ranks(x, ids, PADDED * PART) >> (DIGIT_BITS * (STEPS - 1 - step))
+    tl.store(prefixes + now, prefix, block == 0)
+    tl.store(targets + now, target, block == 0)
+    x = load_logits(logits, row, ids, VOCAB_SIZE)
+    leading = _sort_keys(x, ids, PADDED_BLOCKS * BLOCK_V) >> (RADIX_BITS * (PASSES - 1 - radix_pass))
     weights = 1.0
     if FILTER == TOP_P:
-        weights = kept_weights(x, row, ids, settings, peaks, cuts, PARTS, PADDED, False)
-    weights = tl.where(leading >> DIGIT_BITS == prefix, weights, 0.0)
-    reaching = (leading.to(tl.int32) & (DIGITS - 1))[None, :] >= digits[:, None]
-    tl.store(tallies + (now * PARTS + part) * DIGITS + digits, tl.sum(tl.where(reaching, weights[None, :], 0.0), 1))
+        weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
+    weights = tl.where(leading >> RADIX_BITS == prefix, weights, 0.0)
+    reaching = (leading.to(tl.int32) & (RADIX - 1))[None, :] >= digits[:, None]
+    tl.store(histograms + (now * BLOCKS + block) * RADIX + digits, tl.sum(tl.where(reaching, weights[None, :], 0.0), 1))
 
 
-def weigh(logits: Tensor, settings: Tensor, filtered: bool, normalised: bool, is_draft: bool = False) -> Distribution:
-    """Of contiguous logits [rows, V]. There are cuts only if `filtered`, and totals only if `normalised`."""
+def filter_logits(
+    logits: Tensor, settings: Tensor, filtered: bool, normalized: bool, is_draft: bool = False
+) -> Distribution:
+    """For contiguous logits [rows, V]. There are thresholds only if `filtered`, and sums only if `normalized`."""
     props, rows = props_of(logits), len(logits)
-    shape = row_parts(props, logits.shape[1])
-    grid, peaks, cuts, totals = (rows * shape["PARTS"],), settings.new_empty((rows, shape["PARTS"])), None, None
-    launch(find_peaks, props, grid, logits, peaks, IS_DRAFT=is_draft, **shape)
+    shape = vocab_blocks(props, logits.shape[1])
+    grid, maxima, thresholds, sums = (rows * shape["BLOCKS"],), settings.new_empty((rows, shape["BLOCKS"])), None, None
+    launch(block_max_kernel, props, grid, logits, maxima, IS_DRAFT=is_draft, **shape)
     if filtered:
-        cuts = logits.new_zeros(rows, dtype=torch.int64)
-        tallies = peaks.new_empty((rows, 2, shape["PARTS"], DIGITS.value))
-        search = logits, settings, peaks, cuts, tallies, cuts.new_empty((rows, 2)), peaks.new_empty((rows, 2))
-        steps = ceil_div(32 + (shape["PADDED"] * shape["PART"] - 1).bit_length(), DIGIT_BITS.value)
+        thresholds = logits.new_zeros(rows, dtype=torch.int64)
+        histograms = maxima.new_empty((rows, 2, shape["BLOCKS"], RADIX.value))
+        search = (
+            logits,
+            settings,
+            maxima,
+            thresholds,
+            histograms,
+            thresholds.new_empty((rows, 2)),
+            maxima.new_empty((rows, 2)),
+        )
+        # A sort key has 32 bits of logit, and then the id.
+        passes = ceil_div(32 + (shape["PADDED_BLOCKS"] * shape["BLOCK_V"] - 1).bit_length(), RADIX_BITS.value)
         for name in (TOP_K, TOP_P):
-            for step in range(steps + 1):
-                launch(narrow_cut, props, grid, *search, step, FILTER=name.value, STEPS=steps, **shape)
-    if normalised:
-        totals = torch.empty_like(peaks)
-        launch(sum_weights, props, grid, logits, settings, peaks, cuts, totals, **shape)
-    return Distribution(logits, peaks, cuts, totals)
+            for radix_pass in range(passes + 1):
+                launch(radix_select_kernel, props, grid, *search, radix_pass, FILTER=name.value, PASSES=passes, **shape)
+    if normalized:
+        sums = torch.empty_like(maxima)
+        launch(block_sum_kernel, props, grid, logits, settings, maxima, thresholds, sums, **shape)
+    return Distribution(logits, maxima, thresholds, sums)

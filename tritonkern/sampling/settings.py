@@ -1,4 +1,4 @@
-"""The settings and seeds of a sample, in the form that the kernels read from the device."""
+"""Sampling settings and seeds, in the form that the kernels read from the device."""
 
 import math
 from collections.abc import Callable

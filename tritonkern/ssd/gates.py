@@ -1,4 +1,4 @@
-"""The per-token parts of SSD that the scan and the step share."""
+"""SSD's per-token scalars: the step size dt, and the decays that follow from it."""
 
 import triton
 import triton.language as tl
@@ -6,9 +6,17 @@ from torch import Tensor
 
 from tritonkern.recurrent.chunks import softplus
 
+# The scan's scratch `gates` is [chunks, heads, GATE_ROWS, CHUNK]. For token i of a chunk, its rows hold:
+#   LOG2_DECAY  L[i], the sum of dt * A over the chunk's tokens up to and including i, in log2
+#   STEP        dt[i]
+#   WEIGHT      dt[i] * 2^(L[last] - L[i]), the token's weight in the state at the chunk's end
+#   RESIDUE     what rounding L[i] to float32 lost; unused for bf16 inputs
+LOG2_DECAY, STEP, WEIGHT, RESIDUE, GATE_ROWS = map(tl.constexpr, range(5))
+
 
 @triton.jit
 def step_size(dt: tl.tensor, bias: tl.tensor, low: tl.tensor, high: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
+    """clamp(softplus(dt + bias), low, high), with the softplus only if SOFTPLUS. A NaN stays NaN."""
     step = dt.to(tl.float32) + bias
     if SOFTPLUS:
         step = softplus(step)

@@ -73,8 +73,9 @@ def ssd_step(
     """Advance the float32 pool `states` [slots, heads, head_dim, state_dim] in place, and return y like x.
 
     The inputs are those of `ssd_scan`, with T up to 16. Row b uses slot slots[b], or slot b; a negative slot is
-    padding and gives zeros. The first accepted[b] tokens in the slot's `record` are applied to its state first.
-    If `speculative`, the new tokens then go into the record and not into the state. T = 0 only applies `accepted`.
+    padding and gives zeros. `record` is the rollback log: the slot's first accepted[b] logged tokens are applied to its
+    state first. If `speculative`, the new tokens then go into the log and not into the state. T = 0 only applies
+    `accepted`.
     """
     heads, head_dim, state_dim = _check_inputs(x, dt, A, B, C, D, z, dt_bias, dt_limit)
     record_shape = update_record_shape(heads, state_dim, head_dim)
@@ -83,7 +84,7 @@ def ssd_step(
 
 
 def ssd_record(states: Tensor, tokens: int) -> Tensor:
-    """A record for speculative steps of up to `tokens` tokens on the pool `states`. Its first axis is the slot."""
+    """A rollback log for speculative steps of up to `tokens` tokens on the pool `states`, indexed by slot."""
     check_tensor("states", states, ("slots", "heads", "head_dim", "state_dim"), (torch.float32,))
     _, heads, head_dim, state_dim = states.shape
     return new_record(states, update_record_shape(heads, state_dim, head_dim), tokens)

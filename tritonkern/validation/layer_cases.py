@@ -100,13 +100,13 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
 
 def _rope_reference(q: Tensor, *rest: Any) -> Tensor:
     *cache, rope, norm, scales = rest
-    turned = torch.empty_like(q)
-    attention_reference.rope_and_store(q, *cache, *rope, *norm, turned, scales)  # type: ignore[call-arg]
-    return turned
+    rotated = torch.empty_like(q)
+    attention_reference.rope_and_store(q, *cache, *rope, *norm, rotated, scales)  # type: ignore[call-arg]
+    return rotated
 
 
 def _by_token(function: Function) -> Function:
-    """A row is all of a token's heads. Expanded q8_0 keys are rounded, which one head's sharp softmax magnifies."""
+    """A row is all of a token's heads. Dequantized q8_0 keys are rounded, which one head's sharp softmax magnifies."""
     return lambda *args: function(*args).flatten(2)
 
 
@@ -114,7 +114,7 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     start, size = 37, sizes.head_dim
     keys, values = (inputs.halves(2, sizes.kv_heads, start + length, size) for _ in range(2))
     q, k, v = (inputs.halves(1, length, heads, size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
-    turns = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)
+    rope_and_norm = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)
     (key_codes, key_scales), (value_codes, value_scales) = map(attention_reference.quantize, (keys, values))
     caches = {
         f"heads of {size}": (keys, values, None),
@@ -123,11 +123,11 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     for name, (*cache, scales) in caches.items():
         kernel, reference = (f if scales is None else _by_token(f) for f in (attention, attention_reference.attention))
         for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
-            places = inputs.ints([1]), inputs.ints([first])
-            args: tuple[Any, ...] = queries, *cache, *places, size**-0.5, decoding, None, scales
+            slots_and_starts = inputs.ints([1]), inputs.ints([first])
+            args: tuple[Any, ...] = queries, *cache, *slots_and_starts, size**-0.5, decoding, None, scales
             yield Case(f"attention {label}, {name}", "attention", ELEMENTWISE, kernel, reference, args)
-        args = q, k, v, *cache, inputs.ints([1]), inputs.ints([start]), *turns, scales
-        # A scale may rightly round the other way, which is a whole unit of bf16 in a row of only a few.
+        args = q, k, v, *cache, inputs.ints([1]), inputs.ints([start]), *rope_and_norm, scales
+        # A scale may rightly round the other way, which is a whole ulp of bf16 in a row of only a few.
         per_row = scales is None
         yield Case(f"rope_and_store, {name}", "layer", ELEMENTWISE, rope_and_store, _rope_reference, args, per_row)
 
