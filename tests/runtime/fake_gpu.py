@@ -49,3 +49,6 @@ class _FakeKernel(CompiledKernel):
         self.src, self.name, self._run = src, src.name, launcher
         self.function, self.packed_metadata = object(), SimpleNamespace(of=id(self))
         self.module, self._module_pid = object(), None
+
+    def __del__(self):
+        """Nothing was loaded, so nothing is unloaded."""
