@@ -84,6 +84,15 @@ def test_the_interpreter_is_left_as_it_was():
     assert interpreter_builder.binary_op.__module__ == "triton.runtime.interpreter"
 
 
+def test_a_renamed_interpreter_is_left_alone(monkeypatch):
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.delattr(interpreter, "interpreter_builder")
+    with internals.boolean_comparisons():
+        assert "binary_op" not in vars(builder)
+
+
 @pytest.mark.skipif(not INTERPRETED, reason="needs the interpreter")
 def test_using_references_ends_with_its_block():
     with using_references():

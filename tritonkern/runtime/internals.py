@@ -13,7 +13,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -137,17 +137,23 @@ def watching_ops(watcher: OpWatcher) -> AbstractContextManager[Any]:
 def boolean_comparisons() -> Iterator[None]:
     """Triton 3.9's interpreter gives a comparison its operands' type, and then rejects a scalar one in a mask.
 
-    This corrects the type inside the block only, so other packages' kernels are interpreted as ever.
+    This corrects the type inside the block only, so other packages' kernels are interpreted as ever. There is no
+    public way, and later releases may keep the fault. So this alone is tried on any release. A rename disables it.
     """
-    if not USES_TRITON_INTERNALS:
+    try:
+        builder = pkgutil.resolve_name("triton.runtime.interpreter:interpreter_builder")
+        stock = type(builder).binary_op
+    except (ImportError, AttributeError):
+        builder = None
+    if builder is None:
         yield
         return
-    from triton.runtime.interpreter import interpreter_builder as builder
 
-    def binary_op(*args: Any) -> Any:
-        result = type(builder).binary_op(builder, *args)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
+    def binary_op(*args: Any, **keywords: Any) -> Any:
+        result = stock(builder, *args, **keywords)
+        with suppress(AttributeError):
+            if result.data.dtype == bool:
+                result.dtype = tl.int1
         return result
 
     builder.binary_op = binary_op
