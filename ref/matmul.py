@@ -1,4 +1,4 @@
-"""Matrix products with GGUF weights: dense, per expert, and the whole MoE block."""
+"""Matmuls with GGUF weights: dense, per expert, and the whole MoE block."""
 
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -35,7 +35,7 @@ def matmul(x: Tensor, w: Blocks, activations: str | None = None) -> Tensor:
 
 
 def moe_matmul(x: Tensor, w: Blocks, expert_ids: Tensor, activations: str | None = None) -> Tensor:
-    """x [T, K] or [T, top, K], ids [T, top] -> [T, top, N]. An id that names no expert gives zeros."""
+    """x [T, K] or [T, top_k, K], ids [T, top_k] -> [T, top_k, N]. An id that names no expert gives zeros."""
     blocks, ggml_type = w
     inputs = (x[:, None] if x.dim() == 2 else x).expand(*expert_ids.shape, -1)
     out = x.new_zeros((*expert_ids.shape, blocks.shape[1]))

@@ -43,5 +43,5 @@ def check_routed(kind, experts, rows, x, ids, **options):
     return out
 
 
-def random_ids(tokens, experts, top, device):
-    return torch.rand(tokens, experts, device=device).argsort(1)[:, :top]
+def random_ids(tokens, experts, top_k, device):
+    return torch.rand(tokens, experts, device=device).argsort(1)[:, :top_k]

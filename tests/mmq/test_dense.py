@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import tritonkern as tk
 from tests.mmq.cases import DTYPES, NAMES, QUANTIZED, assert_within, check_dense, weight
-from tritonkern.mmq.kernel import multiply
-from tritonkern.mmq.prologue import MAX_WIDTH, PIECE_COLUMNS, Operand, Rows, prepare
+from tritonkern.mmq.kernel import launch_matmul
+from tritonkern.mmq.prologue import MAX_WIDTH, SEGMENT_COLUMNS, PreparedInput, Rows, prepare
 from tritonkern.mmq.schedule import Split
 from tritonkern.mmq.tiles import Tile
 from tritonkern.ref import matmul as ref
@@ -16,7 +16,7 @@ from tritonkern.ref.quant import read_field, write_fields
 from tritonkern.runtime.launch import props_of
 
 large = pytest.mark.large
-both_paths = pytest.mark.parametrize("activations", [None, "q8_1"])
+fp16_and_int8 = pytest.mark.parametrize("activations", [None, "q8_1"])
 # Both sides of every change of kernel.
 TOKENS = [1, 9, 64, 65, *(pytest.param(tokens, marks=large) for tokens in (8, 16, 17, 32, 33, 128, 129, 1023, 1024))]
 
@@ -38,7 +38,7 @@ def test_every_format(kind, tokens, device):
 
 @pytest.mark.parametrize("tokens", [3, pytest.param(300, marks=large)])
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_every_format_on_the_integer_path(kind, tokens, device):
+def test_every_format_in_int8(kind, tokens, device):
     columns = {32: 160, 256: 256}[format_of(kind).block_weights] * (3 if device.type == "cuda" else 1)
     check_dense(kind, 72, torch.randn(tokens, columns, device=device), activations="q8_1")
 
@@ -51,15 +51,17 @@ def test_large_minimums_do_not_multiply_the_rounding_of_activations(kind, device
     assert_within(ref.matmul(x, stored, "q8_1"), ref.matmul(x.double(), stored), torch.float32, "matmul_q8_1")
 
 
-@pytest.mark.parametrize("split", [Split(), Split(parts=2), Split(parts=4), Split(programs=3)])
-@pytest.mark.parametrize("depth", [32, 128])
+@pytest.mark.parametrize("split", [Split(), Split(split_k=2), Split(split_k=4), Split(stream_k_programs=3)])
+@pytest.mark.parametrize("block_k", [32, 128])
 @pytest.mark.parametrize(("kind", "columns"), [("Q5_1", 1184), ("Q2_K", 1280)])
-def test_programs_that_share_integer_tiles_add_each_offset_once(kind, columns, depth, split, device):
-    """The inputs have a mean, so that offsets matter, and whole levels, so that little else is rounded."""
+def test_programs_that_share_integer_tiles_add_each_offset_once(kind, columns, block_k, split, device):
+    """The inputs have a mean, so that offsets matter, and whole codes, so that little else is rounded."""
     (w, stored), x = weight(kind, (64, columns), device), torch.randint(-40, 127, (5, columns), device=device).float()
     x[:, ::32], out, props = 127, x.new_empty(5, 64), props_of(x)
-    tile = Tile(16, 64, depth, 4, 1 if props.backend == "hip" and depth > 32 else 2, 1)  # two deep stages spill on AMD
-    multiply(props, prepare(Rows(x, None), props, "q8_1"), w.data, w.ggml_type, out, tile, split)
+    tile = Tile(
+        16, 64, block_k, 4, 1 if props.backend == "hip" and block_k > 32 else 2, 1
+    )  # two deep stages spill on AMD
+    launch_matmul(props, prepare(Rows(x, None), props, "q8_1"), w.data, w.ggml_type, out, tile, split)
     assert_within(out, ref.matmul(x.double(), stored), torch.float32)
 
 
@@ -80,14 +82,14 @@ def test_any_shape(device, tokens, rows, blocks, dtype, stream_k):
     check_dense("Q8_0", rows, torch.randn(tokens, 32 * blocks, device=device).to(dtype), stream_k=stream_k)
 
 
-@both_paths
+@fp16_and_int8
 @pytest.mark.parametrize("shape", [(0, 256), (2, 0, 256), (256,), (2, 3, 256)])
 def test_leading_dimensions(shape, activations, device):
     out = check_dense("Q4_K", 128, torch.randn(shape, device=device), activations=activations)
     assert out.shape == (*shape[:-1], 128)
 
 
-@both_paths
+@fp16_and_int8
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_block_of_large_activations(dtype, activations, device):
     x = torch.randn(2, 256, device=device)
@@ -124,29 +126,29 @@ def test_the_largest_float_does_not_overflow_its_scaled_row(device):
     )
 
 
-def test_rows_of_any_magnitude_on_the_integer_path(device):
+def test_rows_of_any_magnitude_in_int8(device):
     x = torch.randn(7, 256, device=device) * torch.logspace(-30, 29, 7, device=device)[:, None]
     check_dense("Q6_K", 128, x, activations="q8_1")
 
 
-@pytest.mark.parametrize("width", [2 * PIECE_COLUMNS + 32, 3 * PIECE_COLUMNS])
-def test_a_row_quantized_in_pieces_equals_one_quantized_whole(width, device, monkeypatch):
-    """Each row has its peak in another place, and the last two are not finite."""
+@pytest.mark.parametrize("width", [2 * SEGMENT_COLUMNS + 32, 3 * SEGMENT_COLUMNS])
+def test_a_row_quantized_in_segments_equals_one_quantized_whole(width, device):
+    """Each row has its largest value elsewhere, and the last two are not finite. Padded, a row is quantized whole."""
     x = torch.randn(6, width, device=device) * torch.tensor([1e-30, 1, 1e30, 0, 1, 1], device=device)[:, None]
-    x[0, 3], x[1, PIECE_COLUMNS], x[2, -1], x[4, 5], x[5, -1] = -1e-26, -1e4, 1e34, torch.nan, -torch.inf
-    pieces = prepare(Rows(x, None), props_of(x), "q8_1")
-    monkeypatch.setitem(prepare.__globals__, "PIECE_COLUMNS", width)
-    whole = prepare(Rows(x, None), props_of(x), "q8_1")
-    assert pieces.scales[4:].isnan().all()
-    assert torch.equal(pieces.scales[:4], whole.scales[:4])
-    assert torch.equal(pieces.values.view(-1, 6, 32)[:, :4], whole.values.view(-1, 6, 32)[:, :4])
-    assert torch.equal(pieces.blocks[0][:, :4], whole.blocks[0][:, :4])
-    torch.testing.assert_close(pieces.blocks[1][:, :4], whole.blocks[1][:, :4])
+    x[0, 3], x[1, SEGMENT_COLUMNS], x[2, -1], x[4, 5], x[5, -1] = -1e-26, -1e4, 1e34, torch.nan, -torch.inf
+    segmented = prepare(Rows(x, None), props_of(x), "q8_1")
+    whole = prepare(Rows(torch.nn.functional.pad(x, (0, 4 * SEGMENT_COLUMNS - width)), None), props_of(x), "q8_1")
+    (scales, means), chunks = segmented.blocks, width // 32
+    assert segmented.scales[4:].isnan().all()
+    assert torch.equal(segmented.scales[:4], whole.scales[:4])
+    assert torch.equal(segmented.values.view(-1, 6, 32)[:, :4], whole.values.view(-1, 6, 32)[:chunks, :4])
+    assert torch.equal(scales[:, :4], whole.blocks.scales[:chunks, :4])
+    torch.testing.assert_close(means[:, :4], whole.blocks.means[: len(means), :4])
 
 
 @large
-def test_the_integer_path_on_a_row_of_several_pieces(device):
-    check_dense("Q4_K", 64, torch.randn(2, 2 * PIECE_COLUMNS + 256, device=device), activations="q8_1")
+def test_int8_on_a_row_of_several_segments(device):
+    check_dense("Q4_K", 64, torch.randn(2, 2 * SEGMENT_COLUMNS + 256, device=device), activations="q8_1")
 
 
 @pytest.mark.parametrize(("kind", "deviation", "size"), [("Q4_K", 3e-5, 1e3), ("F16", 3e-5, 1e3), ("Q6_K", 1e5, 1e-4)])
@@ -154,7 +156,7 @@ def test_weights_beyond_the_normal_range_of_fp16(kind, deviation, size, device):
     check_dense(kind, 64, (size * torch.randn(3, 256, device=device)).half(), deviation)
 
 
-@both_paths
+@fp16_and_int8
 def test_a_nan_stays_in_its_row(activations, device):
     x, (w, _) = torch.randn(3, 256, device=device), weight("Q4_K", (128, 256), device)
     x[1, 7] = torch.nan
@@ -205,22 +207,22 @@ def test_every_format_is_batch_invariant_across_tiles(kind, device):
         assert torch.equal(tk.matmul(x[:count], w), whole[:count])
 
 
-@pytest.mark.parametrize("strands", [4, 8])
-def test_slices_parts_and_turns_add_up_in_one_order(strands, device):
+@pytest.mark.parametrize("sums", [4, 8])
+def test_sliced_k_split_k_and_serial_split_k_add_up_in_one_order(sums, device):
     (w, _), x = weight("Q4_K", (64, 1280), device), torch.randn(16, 1280, device=device).half()
-    tiles = [Tile(16, rows, 128 * n, n, 2, 1, n) for rows, n in ((8, strands), (16, strands // 2), (16, 1))]
-    tiles += [tiles[-1]._replace(strands=in_turn) for in_turn in (2, 4)]
+    tiles = [Tile(16, rows, 128 * n, n, 2, 1, n) for rows, n in ((8, sums), (16, sums // 2), (16, 1))]
+    tiles += [tiles[-1]._replace(serial_split_k=serial) for serial in (2, 4)]
     outs = torch.empty(len(tiles), 16, 64, device=device)
     for out, tile in zip(outs, tiles, strict=True):
-        split = Split(parts=strands // (tile.slices * tile.strands))
-        multiply(props_of(x), Operand(x, None, None), w.data, w.ggml_type, out, tile, split)
+        split = Split(split_k=sums // (tile.sliced_k * tile.serial_split_k))
+        launch_matmul(props_of(x), PreparedInput(x, None, None), w.data, w.ggml_type, out, tile, split)
     assert torch.equal(outs, outs[:1].expand_as(outs))
 
 
 @large
 @pytest.mark.parametrize("tokens", [1, 40, 300, 3000])
 @pytest.mark.parametrize("stream_k", [None, True, False])
-def test_model_sized_products_are_right_and_repeatable(tokens, stream_k, device):
+def test_model_sized_gemms_are_right_and_repeatable(tokens, stream_k, device):
     x = torch.randn(tokens, 5120, device=device).bfloat16()
     out = check_dense("Q4_K", 17408, x, stream_k=stream_k)
     assert torch.equal(out, tk.matmul(x, weight("Q4_K", (17408, 5120), device, None)[0], stream_k))
@@ -234,7 +236,7 @@ def test_programs_that_compete_for_the_matrix_units_keep_their_weights(tile, dev
         pytest.skip("only wgmma reads its registers late")
     (w, stored), outs = weight("Q4_K", (17408, 5120), device), x.new_empty(50, 127, 17408)
     for out in outs:
-        multiply(props_of(x), Operand(x, None, None), w.data, w.ggml_type, out, tile, Split())
+        launch_matmul(props_of(x), PreparedInput(x, None, None), w.data, w.ggml_type, out, tile, Split())
     assert_within(outs[0], ref.matmul(x.double(), stored), torch.float16)
     assert torch.equal(outs, outs[:1].expand_as(outs))
 

@@ -14,7 +14,7 @@ from tritonkern.synthetic.weights import random_blocks
 
 
 @pytest.mark.launches_nothing
-def test_every_sliced_tile_fits_and_takes_its_columns_in_one_order(tmp_path):
+def test_every_sliced_tile_fits_and_sums_over_k_in_one_order(tmp_path):
     """Nothing compiles under the interpreter, so this runs the file's last lines in a new process."""
     variables = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_CACHE_DIR": str(tmp_path)}  # the test reads the IR
     done = run_without_interpreter(__file__, **variables)
@@ -34,7 +34,9 @@ def sliced_launches(props):
                         tk.matmul(meta(tokens, 4096), w)
                     else:
                         tk.moe_matmul(meta(tokens, 768), w, meta(tokens, 8, dtype=torch.int32))
-    return [launch for launch in distinct(launches, props) if launch.options.get("SLICES")]
+    return [
+        launch for launch in distinct(launches, props) if "TILE" in launch.options and launch.options["TILE"].SLICED_K
+    ]
 
 
 if __name__ == "__main__":

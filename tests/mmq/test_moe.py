@@ -5,7 +5,11 @@ from hypothesis import strategies as st
 
 import tritonkern as tk
 from tests.mmq.cases import DTYPES, NAMES, assert_within, check_routed, random_ids, weight
-from tritonkern.mmq import moe, routing
+from tritonkern.mmq import routing
+from tritonkern.mmq.kernel import launch_matmul
+from tritonkern.mmq.prologue import PreparedInput
+from tritonkern.mmq.schedule import Split
+from tritonkern.mmq.tiles import Tile
 from tritonkern.ref import matmul as ref
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.launch import props_of
@@ -14,11 +18,9 @@ large = pytest.mark.large
 
 
 @given(st.integers(2, 400), st.integers(1, 100), st.sampled_from([8, 32]), st.sampled_from([2, 128]))
-def test_routes_are_a_stable_sort_cut_into_tiles(device, slots, experts, tile, max_runs):
-    ids = torch.randint(-2, experts + 2, (slots, 1), device=device)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(routing, "MAX_RUNS", max_runs)
-        order, table, max_tiles = routing.route(props_of(ids), ids, experts, tile)
+def test_routes_are_a_stable_sort_cut_into_tiles(device, assignments, experts, tile, max_programs):
+    ids = torch.randint(-2, experts + 2, (assignments, 1), device=device)
+    order, table, max_tiles = routing.route(props_of(ids), ids, experts, tile, max_programs)
     bins = torch.where((ids >= 0) & (ids < experts), ids, experts).flatten().cpu()
     assert order.tolist() == bins.argsort(stable=True).tolist()
     ends = [0, *bins.bincount(minlength=experts + 1).cumsum(0).tolist()]
@@ -28,7 +30,7 @@ def test_routes_are_a_stable_sort_cut_into_tiles(device, slots, experts, tile, m
     assert table[1:].view(-1, 3)[: len(tiles)].tolist() == tiles
 
 
-def test_reference_multiplies_each_slot_by_its_expert(references):
+def test_reference_multiplies_each_assignment_by_its_expert(references):
     w, stored = weight("Q4_K", (3, 20, 256), "cpu")
     x, ids = torch.randn(2, 256), torch.tensor([[2, -1], [0, 3]])
     weights, zeros = dequantize(*stored), torch.zeros(20)
@@ -44,12 +46,14 @@ def test_one_token_needs_no_sort(dtype, stream_k, device):
     check_routed("Q4_K", 3, 64, torch.randn(1, 1024, device=device).half(), ids, stream_k=stream_k)
 
 
-@pytest.mark.parametrize("per_slot", [False, True])
-def test_several_tokens_can_go_unsorted(per_slot, monkeypatch, device):
-    x, ids = torch.randn(3, *[2] * per_slot, 256, device=device).half(), random_ids(3, 3, 2, device) - 1
-    monkeypatch.setattr(moe, "goes_singly", lambda props, product: True)
-    assert routing.route(props_of(ids), ids, 2, 1).order is None
-    check_routed("Q4_K", 2, 64, x, ids)
+@pytest.mark.parametrize("per_assignment", [False, True])
+def test_several_tokens_can_go_unsorted(per_assignment, device):
+    x, ids = torch.randn(3, *[2] * per_assignment, 256, device=device).half(), random_ids(3, 3, 2, device) - 1
+    (w, stored), out, props = weight("Q4_K", (2, 64, 256), device), x.new_empty(3, 2, 64), props_of(x)
+    routes, tile = routing.route(props, ids, 2, 1), Tile(16, 64, 32, 4, 2, 1)
+    assert routes.order is None
+    launch_matmul(props, PreparedInput(x.view(-1, 256), None, None), w.data, w.ggml_type, out, tile, Split(), routes)
+    assert_within(out, ref.moe_matmul(x.double(), stored, ids), torch.float16)
 
 
 @pytest.mark.parametrize("kind", NAMES)
@@ -58,16 +62,16 @@ def test_every_format(kind, device):
 
 
 @pytest.mark.parametrize("stream_k", [True, False])
-@pytest.mark.parametrize("per_slot", [True, False])
+@pytest.mark.parametrize("per_assignment", [True, False])
 @pytest.mark.parametrize("tokens", [0, 3, 70])
-def test_shared_and_per_slot_inputs(tokens, per_slot, stream_k, device):
-    x = torch.randn((tokens, 2, 96) if per_slot else (tokens, 96), device=device).bfloat16()
+def test_shared_and_per_assignment_inputs(tokens, per_assignment, stream_k, device):
+    x = torch.randn((tokens, 2, 96) if per_assignment else (tokens, 96), device=device).bfloat16()
     check_routed("Q5_0", 5, 70, x, random_ids(tokens, 5, 2, device), stream_k=stream_k)
 
 
 @pytest.mark.parametrize("tokens", [9, 70])
 @pytest.mark.parametrize(("rows", "activations"), [(128, "q8_1"), (5, None)])
-def test_integer_and_float32_paths(rows, activations, tokens, device):
+def test_int8_and_float32(rows, activations, tokens, device):
     x = torch.randn(tokens, 256, device=device)
     check_routed("Q4_K", 3, rows, x, random_ids(tokens, 3, 2, device), activations=activations)
 
@@ -80,9 +84,9 @@ def test_uneven_routing(tokens, device):
     check_routed("Q8_0", 7, 64, torch.randn(tokens, 64, device=device).half(), ids)
 
 
-@pytest.mark.parametrize("top", [10, 22])
-def test_many_choices(top, device):
-    check_routed("Q8_0", 24, 64, torch.randn(3, 64, device=device).half(), random_ids(3, 24, top, device))
+@pytest.mark.parametrize("top_k", [10, 22])
+def test_many_choices(top_k, device):
+    check_routed("Q8_0", 24, 64, torch.randn(3, 64, device=device).half(), random_ids(3, 24, top_k, device))
 
 
 @pytest.mark.parametrize("stream_k", [True, False])
@@ -148,7 +152,7 @@ def test_a_token_s_bits_do_not_depend_on_its_batch(stream_k, device):
 @large
 @pytest.mark.parametrize("kind", ["Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "IQ3_S", "BF16"])
 @pytest.mark.parametrize(("experts", "rows", "columns"), [(16, 2048, 768), (4, 1024, 1280)])
-def test_experts_with_few_strands_are_right_and_batch_invariant(kind, experts, rows, columns, device):
+def test_experts_with_few_partial_sums_are_right_and_batch_invariant(kind, experts, rows, columns, device):
     x, ids = torch.randn(64, columns, device=device).half(), random_ids(64, experts, 2, device)
     ids[5, 1] = -1
     whole, (w, _) = check_routed(kind, experts, rows, x, ids), weight(kind, (experts, rows, columns), device)
@@ -158,9 +162,9 @@ def test_experts_with_few_strands_are_right_and_batch_invariant(kind, experts, r
 
 @large
 @pytest.mark.parametrize("stream_k", [True, False])
-@pytest.mark.parametrize(("tokens", "experts", "top"), [(8192, 256, 8), (2048, 512, 22), (300, 2050, 8)])
-def test_model_sized_routing_is_right_and_repeatable(tokens, experts, top, stream_k, device):
-    x, ids = torch.randn(tokens, 512, device=device).bfloat16(), random_ids(tokens, experts, top, device)
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(8192, 256, 8), (2048, 512, 22), (300, 2050, 8)])
+def test_model_sized_routing_is_right_and_repeatable(tokens, experts, top_k, stream_k, device):
+    x, ids = torch.randn(tokens, 512, device=device).bfloat16(), random_ids(tokens, experts, top_k, device)
     out = check_routed("Q4_K", experts, 256, x, ids, stream_k=stream_k)
     assert torch.equal(out, tk.moe_matmul(x, weight("Q4_K", (experts, 256, 512), device)[0], ids, stream_k))
 
@@ -176,10 +180,10 @@ def test_bad_arguments_are_named(device):
     (w, _), x = weight("Q8_0", (3, 64, 32), device), torch.zeros(2, 32, device=device)
     ids = torch.zeros(2, 2, dtype=torch.int64, device=device)
     for call, message in [
-        (lambda: tk.moe_matmul(x, w, ids[:1]), r"expert_ids has shape \[1, 2\]; expected \[2, top\]"),
+        (lambda: tk.moe_matmul(x, w, ids[:1]), r"expert_ids has shape \[1, 2\]; expected \[2, top_k\]"),
         (lambda: tk.moe_matmul(x[:, None], w, ids), r"expert_ids has shape \[2, 2\]; expected \[2, 1\]"),
         (lambda: tk.moe_matmul(x, w, ids.float()), "expert_ids has dtype"),
-        (lambda: tk.moe_matmul(x[0], w, ids), r"expected \[T, K\] or \[T, top, K\]"),
+        (lambda: tk.moe_matmul(x[0], w, ids), r"expected \[T, K\] or \[T, top_k, K\]"),
         (lambda: tk.matmul(x, w), r"w has shape \[3, 64, 32\]; expected \[N, K\]"),
         (lambda: tk.Experts(w, w), r"down is .*expected shape \[3, 64, 64\]"),
         (lambda: tk.moe_block(x, w, ids, ids.float()), "experts must be an Experts"),

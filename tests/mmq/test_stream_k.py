@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import tritonkern as tk
 from tests.mmq.cases import assert_within, weight
-from tritonkern.mmq.kernel import multiply
-from tritonkern.mmq.prologue import Operand
+from tritonkern.mmq.kernel import launch_matmul
+from tritonkern.mmq.prologue import PreparedInput
 from tritonkern.mmq.schedule import STREAM_K_VARIABLE, Split, forcing_stream_k
 from tritonkern.mmq.tiles import Tile
 from tritonkern.ref import matmul as ref
@@ -15,11 +15,14 @@ from tritonkern.runtime.launch import props_of, recording
 
 
 @given(st.integers(1, 40), st.integers(1, 3), st.integers(1, 9), st.integers(1, 13), st.booleans())
-def test_any_split_covers_every_step_once(device, tokens, row_tiles, steps, count, streamed):
-    w, stored = weight("Q8_0", (64 * row_tiles, 32 * steps), device)
+def test_any_split_covers_every_step_once(device, tokens, tiles_n, steps, count, streamed):
+    w, stored = weight("Q8_0", (64 * tiles_n, 32 * steps), device)
     x = torch.randn(tokens, 32 * steps, device=device).half()
-    out, split = x.new_empty((tokens, 64 * row_tiles)), Split(programs=count) if streamed else Split(parts=count)
-    multiply(props_of(x), Operand(x, None, None), w.data, w.ggml_type, out, Tile(16, 64, 32, 4, 2, 1), split)
+    out, split = (
+        x.new_empty((tokens, 64 * tiles_n)),
+        Split(stream_k_programs=count) if streamed else Split(split_k=count),
+    )
+    launch_matmul(props_of(x), PreparedInput(x, None, None), w.data, w.ggml_type, out, Tile(16, 64, 32, 4, 2, 1), split)
     assert_within(out, ref.matmul(x.double(), stored), torch.float16)
 
 

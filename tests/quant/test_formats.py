@@ -46,13 +46,12 @@ def test_kernel_equals_gguf(kind, device):
 
 
 @every_format
-def test_packing_loses_nothing(kind, device, monkeypatch):
-    monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 2000)
+def test_packing_loses_nothing(kind, device):
     blocks = random_bytes(kind, 3, 37)
     w = QuantWeight.from_blocks(blocks, kind, device)
     assert torch.equal(w.to_blocks().cpu(), blocks)
-    packed = packing.pack(blocks, FORMATS[kind], device)
-    assert torch.equal(packing.unpack(packed, FORMATS[kind], *w.shape[1:]).cpu(), blocks)
+    packed = packing.pack(blocks, FORMATS[kind], device, at_once=2000)
+    assert torch.equal(packing.unpack(packed, FORMATS[kind], *w.shape[1:], at_once=2000).cpu(), blocks)
 
 
 @every_format

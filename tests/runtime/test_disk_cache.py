@@ -13,7 +13,7 @@ from tritonkern.validation.check.op_checks import all_cases
 def test_a_kernel_s_key_does_not_depend_on_the_kernels_used_before_it():
     """The interpreter's kernels have no key, so this runs the file's last lines in new processes."""
     forwards, backwards = (run_without_interpreter(__file__, STEP=step) for step in ("1", "-1"))
-    assert "multiply_tiles" in forwards.stdout, forwards.stderr
+    assert "matmul_kernel" in forwards.stdout, forwards.stderr
     assert forwards.stdout == backwards.stdout
 
 

@@ -53,11 +53,11 @@ def test_every_kernel_is_in_the_sample(rows):
     assert not set(kernels) - {row["kernel"] for row in rows}, "add a case to tritonkern/validation"
 
 
-def test_every_launched_kernel_awaits_its_inputs_first(rows):
+def test_every_launched_kernel_calls_pdl_wait_first(rows):
     assert not {row["kernel"] for row in rows} - set(kernels_of_the_package())
 
 
-def test_every_format_and_path_is_in_the_sample(rows):
+def test_every_format_and_compute_dtype_is_in_the_sample(rows):
     for op, role in ("matmul", "prefill-matmul"), ("moe_matmul", "prefill-matmul"), ("matmul", "decode-matmul"):
         formats = {row["format"] for row in rows if row["role"] == role and f": {op} " in row["name"]}
         assert formats == {each.name for each in FORMATS}, (op, role)
@@ -65,10 +65,10 @@ def test_every_format_and_path_is_in_the_sample(rows):
     assert {"float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
 
 
-def test_rows_are_quantized_both_whole_and_in_pieces_in_the_sample():
+def test_rows_are_quantized_both_whole_and_in_segments_in_the_sample():
     cases = (case for case in all_cases(torch.device("meta"), REAL) if case.role == "q8_1-matmul")
     launches = (launch for case in cases for launch in case.launches(KNOWN_DEVICES["gfx90a"]))
-    assert {launch.options["PIECES"] for launch in launches if launch.kernel is quantize_rows} == {1, 3}
+    assert {launch.options["SEGMENTS"] for launch in launches if launch.kernel is quantize_rows} == {1, 3}
 
 
 def test_nothing_spills(rows):

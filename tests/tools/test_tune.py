@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.models import resized
 from tritonkern.mmq import matmul, moe_matmul
-from tritonkern.mmq.tiles import TOKEN_BUCKETS, Product, choose, key_of
+from tritonkern.mmq.tiles import TOKEN_BUCKETS, Gemm, choose, key_of
 from tritonkern.runtime import tuning
 from tritonkern.runtime.device import KNOWN_DEVICES, device_props
 from tritonkern.runtime.launch import recording
@@ -25,7 +25,7 @@ from tritonkern.validation.health import Health
 from tritonkern.validation.tune import screening, search, trials
 from tritonkern.validation.tune.jobs import model_jobs, weight_jobs
 
-DENSE, ROUTED = Product(1, 1, 0, 64, 128, "f16"), Product(1, 1, 2, 64, 128, "f16")
+DENSE, ROUTED = Gemm(1, 1, 0, 64, 128, "f16"), Gemm(1, 1, 2, 64, 128, "f16")
 
 
 @pytest.fixture(autouse=True)
@@ -39,13 +39,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def marked_wins(monkeypatch):
-    """The one candidate is the default tile, marked by a `resident` of 7, so that nothing more is compiled."""
-    monkeypatch.setattr(trials.Trial, "seconds", lambda trial, each: 1.0 if each.tile.get("resident") == 7 else 2.0)
-    monkeypatch.setattr(search, "neighbours", lambda trial, at: [Tuned(at.tile | {"resident": 7}, at.split)])
+    """The one candidate is the default tile, marked by an `occupancy` of 7, so that nothing more is compiled."""
+    monkeypatch.setattr(trials.Trial, "seconds", lambda trial, each: 1.0 if each.tile.get("occupancy") == 7 else 2.0)
+    monkeypatch.setattr(search, "neighbours", lambda trial, at: [Tuned(at.tile | {"occupancy": 7}, at.split)])
 
 
-def jobs_of(device, product):
-    return list(weight_jobs(device_props(device), Type.Q4_0, product, 128))
+def jobs_of(device, gemm):
+    return list(weight_jobs(device_props(device), Type.Q4_0, gemm, 128))
 
 
 def tune(job, device, budget=600):
@@ -58,18 +58,18 @@ def test_each_length_of_a_model_has_a_job():
     jobs = model_jobs(props, [synthetic_model("nemotron-super", 2)])
     keys = [job.key for job in jobs]
     assert len(set(keys)) == len(keys)
-    assert [job.key for job in jobs if job.product.rows == 131072] == ["Q6_K 131072x4096 decode"]
-    for product in Product(1, 1, 0, 18560, 4096, "f16"), Product(1, 22, 512, 2688, 1024, "f16"):
-        for sized in (product._replace(tokens=tokens) for tokens in range(1, TOKEN_BUCKETS[-1], 37)):
+    assert [job.key for job in jobs if job.gemm.n == 131072] == ["Q6_K 131072x4096 decode"]
+    for gemm in Gemm(1, 1, 0, 18560, 4096, "f16"), Gemm(1, 22, 512, 2688, 1024, "f16"):
+        for sized in (gemm._replace(tokens=tokens) for tokens in range(1, TOKEN_BUCKETS[-1], 37)):
             assert key_of(sized, Type.Q4_K, choose(props, sized, None, Type.Q4_K)[0]) in keys
     assert keys.index("Q4_K 18560x4096 tokens 2048") < keys.index("Q4_K 18560x4096 tokens 128")
 
 
-@pytest.mark.parametrize("place", [0, 1], ids=["decode", "prefill"])
-def test_every_neighbour_of_the_default_is_right(device, place):
-    job = jobs_of(device, ROUTED._replace(columns=1024 if place == 0 else 128))[place]
-    outcome = tune(job._replace(counts=(job.product.tokens,)), device, budget=0)
-    assert outcome.wrong == 0 and outcome.tried >= 6 and "tokens" not in outcome.tuned.tile
+@pytest.mark.parametrize("index", [0, 1], ids=["decode", "prefill"])
+def test_every_neighbour_of_the_default_is_right(device, index):
+    job = jobs_of(device, ROUTED._replace(k=1024 if index == 0 else 128))[index]
+    outcome = tune(job._replace(counts=(job.gemm.tokens,)), device, budget=0)
+    assert outcome.wrong == 0 and outcome.tried >= 6 and "block_m" not in outcome.tuned.tile
 
 
 def test_the_winner_is_stored_and_chosen(device, marked_wins):
@@ -78,19 +78,19 @@ def test_the_winner_is_stored_and_chosen(device, marked_wins):
     assert (outcome.tuned.gain, outcome.tuned.finished) == (2, True)
     assert tuning.read_tuning(device_props(device)) == {"Q4_0 64x128 decode": outcome.tuned}
     choices = {choose(device_props(device), DENSE._replace(tokens=tokens), None, Type.Q4_0) for tokens in range(1, 65)}
-    ((tile, _),) = {(tile._replace(tokens=0), split) for tile, split in choices}
-    assert tile.resident == 7
+    ((tile, _),) = {(tile._replace(block_m=0), split) for tile, split in choices}
+    assert tile.occupancy == 7
 
 
 @pytest.mark.parametrize("experts", [(), (2,)], ids=["dense", "routed"])
 def test_the_ops_use_the_tuning_file(experts):
     props, inputs = KNOWN_DEVICES["gfx90a"], Inputs(torch.device("meta"))
-    tuning.write_tuning(props, {f"Q4_0 {'2x' * len(experts)}64x128 decode": Tuned({"stages": 5})})
+    tuning.write_tuning(props, {f"Q4_0 {'2x' * len(experts)}64x128 decode": Tuned({"num_stages": 5})})
     choose.cache_clear()
     x, w, ids = inputs.halves(3, 128), inputs.weight(Type.Q4_0, *experts, 64, 128), inputs.choices(2, 3, 1)
     with recording(props) as launches:
         moe_matmul(x, w, ids) if experts else matmul(x, w)
-    assert launches[-1].options["STAGES"] == 5
+    assert launches[-1].options["TILE"].NUM_STAGES == 5
 
 
 def skips_rows(out, run):
@@ -109,26 +109,26 @@ def depends_on_the_batch(out, run):
 
 @pytest.mark.parametrize("fault", [skips_rows, loses_a_sum, depends_on_the_batch])
 def test_a_fast_candidate_that_is_wrong_is_rejected(device, marked_wins, monkeypatch, fault):
-    multiply = trials.multiply
+    launch_matmul = trials.launch_matmul
 
     def faulty(props, x, data, ggml_type, out, tile, *rest):
         def run(into):
-            multiply(props, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
+            launch_matmul(props, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
 
-        fault(out, run) if tile.resident == 7 else run(out)
+        fault(out, run) if tile.occupancy == 7 else run(out)
 
-    monkeypatch.setattr(trials, "multiply", faulty)
+    monkeypatch.setattr(trials, "launch_matmul", faulty)
     outcome = tune(jobs_of(device, DENSE)[0]._replace(counts=(4, 64)), device)
     assert (outcome.wrong, outcome.tuned.tile, outcome.tuned.finished) == (1, {}, True)
 
 
 def test_a_winner_must_not_lose_at_another_count(device, marked_wins, monkeypatch):
-    monkeypatch.setattr(trials.Trial, "gain", lambda trial, each: 0.8 if trial.product.tokens == 1 else 2.0)
+    monkeypatch.setattr(trials.Trial, "gain", lambda trial, each: 0.8 if trial.gemm.tokens == 1 else 2.0)
     assert tune(jobs_of(device, DENSE)[0]._replace(counts=(1, 4)), device).tuned.tile == {}
 
 
 def test_a_wrong_default_stops_the_search(device, marked_wins, monkeypatch):
-    monkeypatch.setattr(trials, "multiply", lambda props, x, data, ggml_type, out, *_: out.zero_())
+    monkeypatch.setattr(trials, "launch_matmul", lambda props, x, data, ggml_type, out, *_: out.zero_())
     with pytest.raises(CheckError, match="default tile for Q4_0 64x128 decode is wrong"):
         tune(jobs_of(device, DENSE)[0], device)
 
@@ -141,11 +141,11 @@ def test_the_command_keeps_to_its_budget_and_resumes(device, folder, monkeypatch
         searched.append(self.job.key)
         if len(searched) == 2:
             raise KeyboardInterrupt
-        return search.Outcome(self.job, Tuned({}, finished=True), 1.0, 1, 0, 0)
+        return search.SearchOutcome(self.job, Tuned({}, finished=True), 1.0, 1, 0, 0)
 
     model, searched, clock = folder / "tiny.gguf", [], count(step=10)
     write_gguf(resized("mamba2-tiny", pattern="M"), model)
-    monkeypatch.setattr(search._Search, "run", finish)
+    monkeypatch.setattr(search._Search, "row_run", finish)
     monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     assert run("--budget", "5") == 0 and "1 of 3 matmuls" in capsys.readouterr().err
     assert run() == 130 and "1 of 3 matmuls" in capsys.readouterr().err
@@ -178,12 +178,12 @@ if __name__ == "__main__":
     props = KNOWN_DEVICES["gfx1151"]
     trials.device_props = lambda device: props
     with recording(props):
-        job = list(weight_jobs(props, Type.Q4_0, Product(1, 1, 0, 1024, 1024, "f16"), 128))[1]
-        trial = trials.Trial(trials.Weights(job, torch.device("meta")), 128)
-    small = {"tokens": 32, "rows": 32, "depth": 32, "warps": 2, "stages": 2}
-    changes = {}, {"tokens": 128, "rows": 128}, {"tokens": 64, "depth": 512, "warps": 16}, {"depth": 48}
+        job = list(weight_jobs(props, Type.Q4_0, Gemm(1, 1, 0, 1024, 1024, "f16"), 128))[1]
+        trial = trials.Trial(trials.TrialWeights(job, torch.device("meta")), 128)
+    small = {"block_m": 32, "block_n": 32, "block_k": 32, "num_warps": 2, "num_stages": 2}
+    changes = {}, {"block_m": 128, "block_n": 128}, {"block_m": 64, "block_k": 512, "num_warps": 16}, {"block_k": 48}
     candidates = [trial.launches(Tuned(small | change)) for change in changes]
     assert screening.Screen(props).usable(candidates) == [True, False, False, False]
-    assert screening.Screen(props, seconds=0).usable([trial.launches(Tuned(small | {"tokens": 256, "rows": 256}))]) == [
-        False
-    ]
+    assert screening.Screen(props, seconds=0).usable(
+        [trial.launches(Tuned(small | {"block_m": 256, "block_n": 256}))]
+    ) == [False]

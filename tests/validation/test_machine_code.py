@@ -53,7 +53,7 @@ def test_counts_the_inner_loop_wherever_its_blocks_lie():
 
 
 def test_names_each_missed_target():
-    good = {"kernel": "multiply_tiles", "role": "prefill-matmul", "format": "Q4_K", "constants": {"TOKENS": 16}}
+    good = {"kernel": "matmul_kernel", "role": "prefill-matmul", "format": "Q4_K", "constants": {"BLOCK_M": 16}}
     good |= {"spills": 0, "scratch_bytes": 0, "lds_bytes": 65536, "matrix_share": 0.75, "matrix_cycles": 0}
     good |= {"wide_weight_loads": True, "cycles_per_byte": 0.4, "memory_cycles_per_byte": 0.43}
     for change, missed in (

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tritonkern.files.model_file import ModelFile, TensorInfo
 from tritonkern.mmq.schedule import Split
-from tritonkern.mmq.tiles import Product, Tile, choose, default_choice, with_tuning
+from tritonkern.mmq.tiles import Gemm, Tile, choose, default_choice, with_tuning
 from tritonkern.runtime import tuning
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.validation.check.baseline import Baseline
@@ -52,27 +52,27 @@ def path(tmp_path, monkeypatch):
 def test_version_1_of_the_tuning_file_is_used(path):
     path.write_bytes((FROZEN / "tuning.json").read_bytes())
     read_tuning(path)
-    dense, routed = Product(1, 1, 0, 4096, 4096, "f16"), Product(384, 2, 8, 4096, 4096, "f16")
-    for product in (dense._replace(tokens=tokens) for tokens in range(1, 65)):
-        tokens = default_choice(CARD, product, None, Type.Q4_K)[0].tokens
-        assert choose(CARD, product, None, Type.Q4_K) == (Tile(tokens, 64, 128, 4, 3, 4, 0, 16), Split(parts=4))
-    for product in (dense._replace(tokens=tokens) for tokens in (1025, 16384)):
-        assert choose(CARD, product, None, Type.Q4_K) == (Tile(256, 64, 32, 8, 1, 3, 0, 1), Split(programs=312))
+    dense, routed = Gemm(1, 1, 0, 4096, 4096, "f16"), Gemm(384, 2, 8, 4096, 4096, "f16")
+    for gemm in (dense._replace(tokens=tokens) for tokens in range(1, 65)):
+        tokens = default_choice(CARD, gemm, None, Type.Q4_K)[0].block_m
+        assert choose(CARD, gemm, None, Type.Q4_K) == (Tile(tokens, 64, 128, 4, 3, 4, 0, 16), Split(split_k=4))
+    for gemm in (dense._replace(tokens=tokens) for tokens in (1025, 16384)):
+        assert choose(CARD, gemm, None, Type.Q4_K) == (Tile(256, 64, 32, 8, 1, 3, 0, 1), Split(stream_k_programs=312))
     assert choose(CARD, routed, None, Type.Q4_K) == (Tile(128, 32, 32, 2, 1, 2, 0, 1), Split())
-    for props, product, stream_k, ggml_type in (
+    for props, gemm, stream_k, ggml_type in (
         (CARD, dense, None, Type.Q6_K),
         (CARD, dense, None, Type.Q8_0),
         (CARD, dense, False, Type.Q4_K),
-        (CARD, dense._replace(path="q8_1"), None, Type.Q4_K),
+        (CARD, dense._replace(compute_dtype="q8_1"), None, Type.Q4_K),
         (CARD, dense._replace(tokens=1024), None, Type.Q4_K),
         (KNOWN_DEVICES["gfx1151"], dense, None, Type.Q4_K),
     ):
-        assert choose(props, product, stream_k, ggml_type) == default_choice(props, product, stream_k, ggml_type)
+        assert choose(props, gemm, stream_k, ggml_type) == default_choice(props, gemm, stream_k, ggml_type)
 
 
-def test_a_tuning_file_cannot_change_the_tokens_of_a_routed_tile(path):
-    tuning.write_tuning(CARD, {"Q4_K 8x4096x4096 tile 128": tuning.Tuned({"tokens": 32, "rows": 16})})
-    assert choose(CARD, Product(384, 2, 8, 4096, 4096, "f16"), None, Type.Q4_K)[0][:2] == (128, 16)
+def test_a_tuning_file_cannot_change_the_block_m_of_an_moe_tile(path):
+    tuning.write_tuning(CARD, {"Q4_K 8x4096x4096 tile 128": tuning.Tuned({"block_m": 32, "block_n": 16})})
+    assert choose(CARD, Gemm(384, 2, 8, 4096, 4096, "f16"), None, Type.Q4_K)[0][:2] == (128, 16)
 
 
 def test_tuning_runs_at_once_keep_all_their_entries(path):
@@ -82,7 +82,7 @@ def test_tuning_runs_at_once_keep_all_their_entries(path):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(tune, range(3)))
-    tuning.write_tuning(CARD, {"0 0": tuning.Tuned({"rows": 16})})
+    tuning.write_tuning(CARD, {"0 0": tuning.Tuned({"block_n": 16})})
     assert read_tuning(path) == {
         f"{run} {job}": tuning.Tuned({}, finished=True) for run in range(3) for job in range(8)
     }
@@ -170,10 +170,10 @@ def test_a_write_that_fails_leaves_the_old_file(path, monkeypatch):
 
 @pytest.mark.parametrize(("rows", "tokens"), [(1024, 16), (131072, 32)])
 def test_a_stored_decode_tile_takes_no_more_than_it_was_checked_with(rows, tokens):
-    """The default for 64 tokens is a tile of another kind, whose size and strands would not suit the stored one."""
-    props, product = KNOWN_DEVICES["sm_90"], Product(64, 1, 0, rows, 4096, "f16")
-    default, _ = default_choice(props, product, None, Type.Q4_K)
+    """The default for 64 tokens is another kind of tile, whose size and serial split-K do not suit the stored one."""
+    props, gemm = KNOWN_DEVICES["sm_90"], Gemm(64, 1, 0, rows, 4096, "f16")
+    default, _ = default_choice(props, gemm, None, Type.Q4_K)
     tile, split = with_tuning(
-        props, product, default, tuning.Tuned({"slices": 8, "warps": 8, "depth": 1024, "rows": 16}, 0)
+        props, gemm, default, tuning.Tuned({"sliced_k": 8, "num_warps": 8, "block_k": 1024, "block_n": 16}, 0)
     )
-    assert (default.tokens, tile.tokens, tile.strands, any(split)) == (64, tokens, 1, False)
+    assert (default.block_m, tile.block_m, tile.serial_split_k, any(split)) == (64, tokens, 1, False)

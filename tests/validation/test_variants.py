@@ -9,7 +9,7 @@ from tests.processes import run_without_interpreter
 from tritonkern.engine import plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import model_launches
-from tritonkern.mmq.tiles import Product, choose
+from tritonkern.mmq.tiles import Gemm, choose
 from tritonkern.nets.decoder import layer_kinds, weights_of
 from tritonkern.runtime.compiling import variant
 from tritonkern.runtime.device import KNOWN_DEVICES
@@ -32,16 +32,16 @@ def telling_lengths(network, props, longest):
 
     So are the neighbours of the lengths at which a matmul's input or output reaches 2 GiB, and a ladder of odd ones.
     """
-    products = {Product(0, 1, 0, *network.output.shape, "f16"): network.output.ggml_type}
+    gemms = {Gemm(0, 1, 0, *network.output.shape, "f16"): network.output.ggml_type}
     for layer in network.layers:
         for w in weights_of(layer.block):
             routing = (layer.block.routing.top, w.shape[0]) if len(w.shape) == 3 else (1, 0)
-            products[Product(0, *routing, *w.shape[-2:], "f16")] = w.ggml_type
+            gemms[Gemm(0, *routing, *w.shape[-2:], "f16")] = w.ggml_type
     classes = {}
     for length in range(1, longest + 1):
-        choices = (choose(props, each._replace(tokens=length), None, kind) for each, kind in products.items())
+        choices = (choose(props, each._replace(tokens=length), None, kind) for each, kind in gemms.items())
         classes.setdefault(tuple((tile, any(split)) for tile, split in choices), []).append(length)
-    widths = {size * each.top * width for each in products for width in (each.rows, each.columns) for size in (2, 4)}
+    widths = {size * each.top_k * width for each in gemms for width in (each.n, each.k) for size in (2, 4)}
     lengths = {
         *(members[end] for members in classes.values() for end in (0, -1)),
         *(2**31 // width + step for width in widths for step in (-1, 1)),

@@ -1,4 +1,4 @@
-"""Matrix products with quantized weights: dense, per expert, and the MoE block, all through one main loop."""
+"""Matmuls with quantized weights (MMQ): dense, per expert, and the whole MoE block. Start reading at kernel.py."""
 
 from tritonkern.mmq.dense import matmul
 from tritonkern.mmq.moe import Experts, moe_block, moe_matmul

@@ -1,4 +1,4 @@
-"""The argument checks that dense and routed products share."""
+"""The argument checks that dense and MoE matmuls share."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from tritonkern.ref.formats import FORMATS
 from tritonkern.runtime.checks import FLOATS, check_choice, check_tensor
 
 
-def check_product(
+def check_matmul(
     x: Tensor | Rows, w: QuantWeight, stream_k: bool | None, activations: str | None, out_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """x's values and scales, and the dtype of the result. Scaled rows stand for float32."""

@@ -1,131 +1,107 @@
-"""From a tile's sums to the output: scales, the activation, and the kernel that adds up shared tiles."""
+"""The GEMM's epilogue: out[m, n] = activation(acc[n, m] * x_scales[m]) * gates[m, n] / out_scales[m].
 
-from typing import NamedTuple
+A plain matmul has only the first scale. The rest lets an MoE block's up projection write the down projection's input.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.mmq.places import count_token_tiles, locate, slots_at, sources_of
+from tritonkern.mmq.indexing import out_rows_at
 from tritonkern.mmq.prologue import MAX_NORM
-from tritonkern.mmq.schedule import contributors, divide
+from tritonkern.runtime.lang.amd import pinned
 from tritonkern.runtime.lang.common import activate, downcast
-from tritonkern.runtime.lang.nvidia import has_pdl, has_spare_registers, pdl_wait
+from tritonkern.runtime.lang.nvidia import has_spare_registers
 
 
-class Hidden(NamedTuple):
-    """Makes a routed product write activation(product) * gates, and with `reach`, write it as scaled fp16 rows.
+class Epilogue(NamedTuple):
+    """What to fuse into a GEMM. With `weight_bounds`, the output is fp16 with `out_scales`, as prologue.py's `Rows`.
 
-    No tile sees a whole row, so a row's scale comes from a bound: |w . x| <= |w| |x|, and |activation(v)| is at most
-    |v| or v^2. `reach[expert]` is the weights' part of that bound, and `power` the exponent of |x| in it.
+    No tile sees a whole output row, so its scale comes from a bound: |w . x| <= |w| |x|, and |activation(v)| is at most
+    |v| or v^2. An output is thus at most weight_bounds[expert] * |x|^degree.
     """
 
     activation: str | None = None
-    power: int = 0
+    degree: int = 0
     gates: Tensor | None = None
-    reach: Tensor | None = None
-    scales: Tensor | None = None
+    weight_bounds: Tensor | None = None
+    out_scales: Tensor | None = None
+
+
+class Output(NamedTuple):
+    """The epilogue's pointers, as a kernel argument. All but `out` may be None."""
+
+    out: Any  # [M, N]
+    x_scales: Any  # one for each row of x
+    gates: Any  # [M, N]
+    weight_bounds: Any  # [experts]
+    out_scales: Any  # [M]
 
 
 @triton.jit
-def scales_of(result: tl.tuple, source: tl.tensor) -> tl.tensor:
-    return tl.full(source.shape, 1, tl.float32) if result[1] is None else tl.load(result[1] + source)
+def load_x_scales(output: tl.tuple, x_rows: tl.tensor) -> tl.tensor:
+    return tl.full(x_rows.shape, 1, tl.float32) if output.x_scales is None else tl.load(output.x_scales + x_rows)
 
 
 @triton.jit
-def finish(
-    total: tl.tensor,
-    scale: tl.tensor,
-    result: tl.tuple,
-    expert: tl.tensor,
-    row: tl.tensor,
-    slot: tl.tensor,
-    filled: tl.tensor,
-    rows: int,
-    share: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    POWER: tl.constexpr,
-) -> None:
-    """Scale and store total [row, slot], for the slots that are `filled`. See `Hidden`.
-
-    The slots' `scale` may be None: loaded here, it takes the fewest registers.
-    """
-    out, _, gates, reach, out_scales = result
-    place = (slot.to(tl.int64) * rows)[None, :] + row[:, None]
-    mask = filled[None, :] & (row < rows)[:, None]
-    if scale is None:
-        scale = scales_of(result, slot // share)
-    total = activate(total * scale[None, :], ACTIVATION)
-    if reach is not None:
-        bound = tl.load(reach + tl.maximum(expert, 0)) / MAX_NORM
-        for _ in tl.static_range(POWER):
-            bound *= scale * MAX_NORM
-        bound = tl.maximum(bound, 1e-37)
-        total *= (1 / bound)[None, :]
-        tl.store(out_scales + slot, bound, filled)
-    if gates is not None:
-        total *= tl.load(gates + place, mask, other=0.0).to(tl.float32)
-    if (
-        has_spare_registers()
-    ):  # there a select costs three instructions for each value; on AMD, the branch would cost registers
-        tl.store(out + place, downcast(total, out.dtype.element_ty), mask & (expert >= 0))
-        if expert < 0:
-            tl.store(out + place, 0.0, mask)
-    else:
-        tl.store(out + place, downcast(tl.where(expert < 0, 0.0, total), out.dtype.element_ty), mask)
-
-
-@triton.jit
-def partial_sums(
-    partials: tl.tensor, slot: tl.tensor, token: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.constexpr
-) -> tl.tensor:
-    return partials + tl.cast(slot, tl.int64) * (ROWS * TOKENS) + (token[None, :] * ROWS + tl.arange(0, ROWS)[:, None])
-
-
-@triton.jit
-def _add_two(part: tl.tensor, filled: tl.tensor, left: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The sum of the next two parts, or of as many as are `left`."""
-    return tl.load(part, filled[None, :] & (left > 0), 0.0) + tl.load(part + SIZE, filled[None, :] & (left > 1), 0.0)
-
-
-@triton.jit(do_not_specialize=["slots", "share", "count", "steps"])
-def sum_partials(
-    result: tl.tuple,
-    partials: tl.tensor,
+def store_tile(
+    acc: tl.tensor,
+    x_scales: tl.tensor,
+    output: tl.tuple,
+    tile: tl.tuple,
+    problem: tl.tuple,
     routes: tl.tuple,
-    slots: int,
-    share: int,
-    rows: int,
-    count: int,
-    steps: int,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    STREAMED: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    POWER: tl.constexpr,
-    BLOCK: tl.constexpr,
+    DEGREE: tl.constexpr,
 ) -> None:
-    """Finish BLOCK slots of one shared tile. Up to eight parts are added pairwise, as a tile's slices are."""
-    EARLY: tl.constexpr = has_pdl() and routes[1] is None  # each program has a tile, and finds it before waiting
-    if not EARLY:
-        pdl_wait()
-    SIZE: tl.constexpr = ROWS * TOKENS
-    shared, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token_tiles, row_tiles = count_token_tiles(routes, slots, TOKENS), tl.cdiv(rows, ROWS)
-    if STREAMED:
-        whole, span = divide(token_tiles * row_tiles, steps, count)
-        first, last = contributors(shared, span, steps)
-        tile, first, last = whole + shared, first + shared, last + shared
+    """Run the epilogue on a `TileView`'s acc, straight after the main loop.
+
+    AMD has no registers to hold the epilogue's inputs through that loop. There `x_scales` is None, and the output rows
+    are found again, behind a barrier that keeps LLVM from computing the store's addresses before the last step.
+    """
+    offs_n, out_rows = tile.pid_n * acc.shape[0] + tl.arange(0, acc.shape[0]), tile.out_rows
+    if not has_spare_registers():
+        out_rows = out_rows_at(routes, pinned(tile.begin + tl.arange(0, acc.shape[1])), tile.end)
+    epilogue(
+        acc, x_scales, output, tile.expert, offs_n, out_rows, tile.mask_m, problem.N, problem.fanout, ACTIVATION, DEGREE
+    )
+
+
+@triton.jit
+def epilogue(
+    acc: tl.tensor,
+    x_scales: tl.tensor,
+    output: tl.tuple,
+    expert: tl.tensor,
+    offs_n: tl.tensor,
+    out_rows: tl.tensor,
+    mask_m: tl.tensor,
+    N: int,
+    fanout: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    DEGREE: tl.constexpr,
+) -> None:
+    """Scale, activate and store acc [offs_n, out_rows]. An `expert` of -1 stores zeros. `x_scales` may be None."""
+    offsets = (out_rows.to(tl.int64) * N)[None, :] + offs_n[:, None]
+    mask = mask_m[None, :] & (offs_n < N)[:, None]
+    if x_scales is None:
+        x_scales = load_x_scales(output, out_rows // fanout)
+    acc = activate(acc * x_scales[None, :], ACTIVATION)
+    if output.weight_bounds is not None:
+        out_scales = tl.load(output.weight_bounds + tl.maximum(expert, 0)) / MAX_NORM
+        for _ in tl.static_range(DEGREE):
+            out_scales *= x_scales * MAX_NORM  # a bound on |x|
+        out_scales = tl.maximum(out_scales, 1e-37)
+        acc *= (1 / out_scales)[None, :]
+        tl.store(output.out_scales + out_rows, out_scales, mask_m)
+    if output.gates is not None:
+        acc *= tl.load(output.gates + offsets, mask, other=0.0).to(tl.float32)
+    out = output.out
+    if has_spare_registers():  # a branch costs registers, but saves a select of three instructions for each value
+        tl.store(out + offsets, downcast(acc, out.dtype.element_ty), mask & (expert >= 0))
+        if expert < 0:
+            tl.store(out + offsets, 0.0, mask)
     else:
-        tile, first, last = shared, shared * count, (shared + 1) * count
-    if tile < token_tiles * row_tiles:
-        row_tile, expert, begin, end = locate(tile, token_tiles, row_tiles, routes, slots, TOKENS)
-        filled, slot = begin + token < end, slots_at(routes[0], begin + token, end)
-        if EARLY:
-            pdl_wait()
-        scales, total = scales_of(result, sources_of(routes, slot, share)), tl.zeros((ROWS, BLOCK), tl.float32)
-        for batch in range(first, last, 4):  # four loads in flight
-            part, left = partial_sums(partials, batch, token, ROWS, TOKENS), last - batch
-            total += _add_two(part, filled, left, SIZE) + _add_two(part + 2 * SIZE, filled, left - 2, SIZE)
-        row = row_tile * ROWS + tl.arange(0, ROWS)
-        finish(total, scales, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
+        tl.store(out + offsets, downcast(tl.where(expert < 0, 0.0, acc), out.dtype.element_ty), mask)

@@ -1,149 +1,160 @@
-"""The integer path: activations in 8 bits, and the main loop's products with them.
+"""The int8 compute dtype (`activations="q8_1"`): quantizing x, and the main loop's step with it.
 
-An activation is step * level, and a weight is scale * code + offset. Levels and codes meet in the integer instruction,
-a chunk of 32 columns at a time. Offsets meet the unrounded activations' means in a small fp16 product of their own.
+In each chunk of 32 along K, x = x_scale * x_code, and a weight is scale * code + offset. The codes meet in the integer
+matrix instruction, and each chunk's sum is scaled in float32. That rescaling is most of the loop's instructions. The
+offsets multiply the means of the unrounded x, in a small fp16 dot of their own.
 
-`blocks` is (steps [chunk, row], means [column // SPAN, row, MEANS]), and the levels lie as [chunk, row, 32].
+x's codes are stored as int8 [chunk, row, 32].
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from tritonkern.mmq.nvidia import before_next_wgmma
 from tritonkern.quant.byte_codes import byte_codes, byte_unit, word_order
-from tritonkern.quant.dequant import repeat, scales
+from tritonkern.quant.dequant import group_scales, repeat
 from tritonkern.quant.reading import CHUNK
 from tritonkern.runtime.lang.common import dot, fma
 from tritonkern.runtime.lang.nvidia import has_ptx, has_wgmma, wgmma_wait
 
-BIAS = tl.constexpr(1.5 * 2**23)
-# A mean covers the smallest group, and one fp16 instruction takes MEANS of them.
+# The float32 MAGIC + n has the integer n in its low mantissa bits, so adding or subtracting it converts n.
+MAGIC = tl.constexpr(1.5 * 2**23)
+# A mean covers the smallest group of weights that share an offset. One fp16 dot takes MEANS of them, or MEANS_K of K.
 GROUP, MEANS = tl.constexpr(16), tl.constexpr(16)
-SPAN = tl.constexpr(GROUP.value * MEANS.value)
+MEANS_K = tl.constexpr(GROUP.value * MEANS.value)
+
+
+class Q8Blocks(NamedTuple):
+    """What goes with x's int8 codes."""
+
+    scales: Any  # float32 [chunk, row]
+    means: Any  # fp16 [K / MEANS_K, row, MEANS]
 
 
 @triton.jit
-def store_levels(
-    levels: tl.tensor, blocks: tl.tuple, row: tl.tensor, rows: tl.tensor, width: int, start: int, x: tl.tensor
+def store_q8(
+    x_codes: tl.tensor, x_blocks: tl.tuple, row: tl.tensor, x_height: tl.tensor, K: int, k0: int, x: tl.tensor
 ) -> None:
-    """Quantize and write `x`, whole spans of one row from column `start`. It has zeros from `width` on."""
-    chunk = start // CHUNK + tl.arange(0, x.shape[0] // CHUNK)
-    group = start // GROUP + tl.arange(0, x.shape[0] // GROUP)
+    """Quantize and write `x`, a multiple of MEANS_K values of one row from column k0. It holds zeros from K on."""
+    chunk = k0 // CHUNK + tl.arange(0, x.shape[0] // CHUNK)
+    group = k0 // GROUP + tl.arange(0, x.shape[0] // GROUP)
     means = tl.sum(x.reshape(x.shape[0] // GROUP, GROUP), 1) / GROUP
     x = x.reshape(x.shape[0] // CHUNK, CHUNK)
-    step = tl.max(tl.abs(x), 1) / 127
-    x = fma(x, (1 / tl.maximum(step, 1e-30))[:, None], BIAS).to(tl.int32, bitcast=True)  # the level is its low byte
-    place, inside = chunk * rows + row, chunk * CHUNK < width
-    tl.store(levels + place[:, None] * CHUNK + tl.arange(0, CHUNK), word_order(x.to(tl.int8)), inside[:, None])
-    tl.store(blocks[0] + place, step, inside)
-    span = group // MEANS
-    tl.store(blocks[1] + (span * rows + row) * MEANS + group % MEANS, means, span * SPAN < width)
+    scale = tl.max(tl.abs(x), 1) / 127
+    x = fma(x, (1 / tl.maximum(scale, 1e-30))[:, None], MAGIC).to(tl.int32, bitcast=True)  # the code is its low byte
+    index, mask = chunk * x_height + row, chunk * CHUNK < K
+    tl.store(x_codes + index[:, None] * CHUNK + tl.arange(0, CHUNK), word_order(x.to(tl.int8)), mask[:, None])
+    tl.store(x_blocks.scales + index, scale, mask)
+    block = group // MEANS
+    tl.store(x_blocks.means + (block * x_height + row) * MEANS + group % MEANS, means, block * MEANS_K < K)
 
 
 @triton.jit
-def _cut(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """[rows, n] -> a tuple of [rows, WIDTH]."""
+def _split_columns(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """[rows, n] -> a tuple of n / WIDTH tensors [rows, WIDTH]."""
     if values.shape[1] == WIDTH:
-        pieces = (values,)
+        result = (values,)
     else:
         first, second = tl.split(values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1))
-        pieces = _cut(first, WIDTH) + _cut(second, WIDTH)
-    return pieces
+        result = _split_columns(first, WIDTH) + _split_columns(second, WIDTH)
+    return result
 
 
 @triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def _cat_columns(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.join(first, second).permute(0, 2, 1).reshape(first.shape[0], 2 * first.shape[1])
 
 
 @triton.jit
-def _add_product(biased: tl.tensor, codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
-    """Near BIAS, a float32's bits count in ones. So an integer sum that starts there needs no conversion."""
-    return tl.dot(codes, levels, biased.to(tl.int32, bitcast=True), out_dtype=tl.int32).to(tl.float32, bitcast=True)
+def _magic_dot(biased: tl.tensor, codes: tl.tensor, x_codes: tl.tensor) -> tl.tensor:
+    """biased + codes @ x_codes. Near MAGIC a float32's bits count in ones, so the int32 sum needs no conversion."""
+    return tl.dot(codes, x_codes, biased.to(tl.int32, bitcast=True), out_dtype=tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _scaled_product(codes: tl.tensor, scale: tl.tensor, levels: tl.tensor) -> tl.tensor:
-    """One chunk's (scale * codes) @ levels. `scale` has a column for each group."""
-    bias = tl.full((codes.shape[0], levels.shape[1]), BIAS, tl.float32)
-    if scale.shape[1] == 2:  # the instruction is 32 deep, so each group is multiplied with the other one zeroed
-        low, high = _cut(codes, GROUP)
-        of_low, of_high = _cut(scale, 1)
-        first = _add_product(bias, _side_by_side(low, tl.zeros_like(low)), levels)
-        result = fma(first, of_low - of_high, of_low * -BIAS)
-        if has_wgmma():  # it sums in place, so it would need a copy of `first` if that line came later
-            result = tl.inline_asm_elementwise("", "=r,0", (result,), tl.float32, False, 1)
-        result = fma(_add_product(first, _side_by_side(tl.zeros_like(low), high), levels), of_high, result)
-    elif has_wgmma():  # it sums in place, and to fill in the bias takes longer than to convert
-        result = tl.dot(codes, levels, out_dtype=tl.int32).to(tl.float32) * scale
+def _scaled_dot(codes: tl.tensor, scale: tl.tensor, x_codes: tl.tensor) -> tl.tensor:
+    """One chunk's (scale * codes) @ x_codes. `scale` has a column for each of the chunk's one or two groups."""
+    magic = tl.full((codes.shape[0], x_codes.shape[1]), MAGIC, tl.float32)
+    if scale.shape[1] == 2:  # the instruction's K is 32, so each group is multiplied with the other one zeroed
+        low, high = _split_columns(codes, GROUP)
+        low_scale, high_scale = _split_columns(scale, 1)
+        first = _magic_dot(magic, _cat_columns(low, tl.zeros_like(low)), x_codes)
+        result = before_next_wgmma(fma(first, low_scale - high_scale, low_scale * -MAGIC))
+        result = fma(_magic_dot(first, _cat_columns(tl.zeros_like(low), high), x_codes), high_scale, result)
+    elif has_wgmma():  # it accumulates in place, and to fill in MAGIC takes longer than to convert
+        result = tl.dot(codes, x_codes, out_dtype=tl.int32).to(tl.float32) * scale
     else:
-        result = fma(_add_product(bias, codes, levels), scale, scale * -BIAS)
+        result = fma(_magic_dot(magic, codes, x_codes), scale, scale * -MAGIC)
     return result
 
 
 @triton.jit
-def _read_steps(
-    steps: tl.tensor, first: tl.tensor, source: tl.tensor, filled: tl.tensor, inside: tl.tensor
+def _load_chunk_scales(
+    scales: tl.tensor, first: tl.tensor, x_rows: tl.tensor, mask_m: tl.tensor, mask_k: tl.tensor
 ) -> tl.tensor:
-    """steps[first + source] as [1, tokens]."""
+    """scales[first + x_rows] as [1, BLOCK_M]."""
     # With pointers, AMD's compiler would add `first` to each token's offset and widen the sum, at every step.
-    places = (steps.to(tl.int64) + 4 * first + (4 * source).to(tl.uint32)).to(steps.dtype)[None, :]
-    TOKENS: tl.constexpr = source.shape[0]
-    if has_ptx() and TOKENS < 128:  # with fewer values than threads, each thread would fetch all that it uses
-        result = _cut(tl.load(places.broadcast_to(128 // TOKENS, TOKENS), filled & inside, 0.0).T, 1)[0].T
+    ptrs = (scales.to(tl.int64) + 4 * first + (4 * x_rows).to(tl.uint32)).to(scales.dtype)[None, :]
+    BLOCK_M: tl.constexpr = x_rows.shape[0]
+    if has_ptx() and BLOCK_M < 128:  # with fewer values than threads, each thread would fetch all that it uses
+        result = _split_columns(tl.load(ptrs.broadcast_to(128 // BLOCK_M, BLOCK_M), mask_m & mask_k, 0.0).T, 1)[0].T
     else:
-        result = tl.load(places, inside, 0.0)
+        result = tl.load(ptrs, mask_k, 0.0)
     return result
 
 
 @triton.jit
-def add_codes(
-    total: tl.tensor,
-    at: tl.tuple,
-    start: tl.tensor,
-    factor: tl.tensor,
-    levels: tl.tensor,
-    blocks: tl.tuple,
-    source: tl.tensor,
-    filled: tl.tensor,
-    sources: tl.tensor,
+def int8_step(
+    acc: tl.tensor,
+    tile: tl.tuple,
+    k0: tl.tensor,
+    row_factor: tl.tensor,
+    x_codes: tl.tensor,
+    x_blocks: tl.tuple,
+    x_height: tl.tensor,
     LAYOUT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TAIL: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """One step of the main loop, without the offsets."""
-    source = source.to(tl.int64)
-    codes = _cut(byte_codes(at, start, LAYOUT, DEPTH, TAIL), CHUNK)
-    scale = _cut(scales(at, start, factor * byte_unit(LAYOUT), LAYOUT, DEPTH, TAIL)[0], CHUNK // LAYOUT.group)
-    for i in tl.static_range(DEPTH // CHUNK):
-        first = (start.to(tl.uint32) // CHUNK + i).to(tl.int64) * sources
-        inside = start + i * CHUNK < at[4] if TAIL else True
-        places = levels + first * CHUNK + (source * CHUNK + tl.arange(0, CHUNK)[:, None])
-        part = _scaled_product(codes[i], scale[i], tl.load(places, filled & inside, 0))
-        total = tl.fma(part, _read_steps(blocks[0], first, source, filled, inside), total)
-    return total
+    """One step of the main loop for a `TileView`, without the weights' offsets."""
+    x_rows = tile.x_rows.to(tl.int64)
+    codes = _split_columns(byte_codes(tile.weights, k0, LAYOUT, BLOCK_K, EVEN_K), CHUNK)
+    scale, _ = group_scales(tile.weights, k0, row_factor * byte_unit(LAYOUT), LAYOUT, BLOCK_K, EVEN_K)
+    scales = _split_columns(scale, CHUNK // LAYOUT.group)
+    for i in tl.static_range(BLOCK_K // CHUNK):
+        first = (k0.to(tl.uint32) // CHUNK + i).to(tl.int64) * x_height
+        mask_k = True if EVEN_K else k0 + i * CHUNK < tile.weights.K
+        x_ptrs = x_codes + first * CHUNK + (x_rows * CHUNK + tl.arange(0, CHUNK)[:, None])
+        chunk_sum = _scaled_dot(codes[i], scales[i], tl.load(x_ptrs, tile.load_mask & mask_k, 0))
+        acc = tl.fma(chunk_sum, _load_chunk_scales(x_blocks.scales, first, x_rows, tile.load_mask, mask_k), acc)
+    return acc
 
 
 @triton.jit
-def offset_products(
-    at: tl.tuple,
-    factor: tl.tensor,
-    blocks: tl.tuple,
-    source: tl.tensor,
-    filled: tl.tensor,
-    sources: tl.tensor,
+def minimums_dot(
+    tile: tl.tuple,
+    row_factor: tl.tensor,
+    x_blocks: tl.tuple,
+    x_height: tl.tensor,
     first_step: tl.tensor,
     end_step: tl.tensor,
     stride: tl.tensor,
     LAYOUT: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """What `add_codes` leaves out. Programs that share a tile share its spans as they do its steps."""
-    first = tl.where(stride > 1, first_step, tl.cdiv(first_step * DEPTH, SPAN))
-    total = tl.zeros((factor.shape[0], source.shape[0]), tl.float32)
-    for span in tl.range(first, tl.cdiv(end_step * DEPTH, SPAN), stride, num_stages=3 if has_ptx() else 1):
-        scale, minimum = scales(at, tl.cast(span * SPAN, tl.int32), factor, LAYOUT, SPAN, True)
+    """The term that `int8_step` leaves out: offsets @ x's group sums.
+
+    Programs that share a tile divide its blocks of MEANS_K as they do its steps, so each block is added once.
+    """
+    first = tl.where(stride > 1, first_step, tl.cdiv(first_step * BLOCK_K, MEANS_K))
+    acc = tl.zeros((row_factor.shape[0], tile.x_rows.shape[0]), tl.float32)
+    for block in tl.range(first, tl.cdiv(end_step * BLOCK_K, MEANS_K), stride, num_stages=3 if has_ptx() else 1):
+        k0 = tl.cast(block * MEANS_K, tl.int32)
+        scale, minimum = group_scales(tile.weights, k0, row_factor, LAYOUT, MEANS_K, False)
         offsets = repeat(tl.fma(scale, LAYOUT.centre, -minimum).to(tl.float16), MEANS)
-        means = blocks[1] + (span * sources.to(tl.int64) + source) * MEANS + tl.arange(0, MEANS)[:, None]
-        total = dot(offsets, tl.load(means, filled, 0.0), total)
+        means = x_blocks.means + (block * x_height.to(tl.int64) + tile.x_rows) * MEANS + tl.arange(0, MEANS)[:, None]
+        acc = dot(offsets, tl.load(means, tile.load_mask, 0.0), acc)
         wgmma_wait()
-    return total * GROUP
+    return acc * GROUP

@@ -1,4 +1,20 @@
-"""The matmul kernel and its launcher, for dense and routed products alike. places.py defines slots and tiles."""
+"""The GEMM kernels and their launcher: out [M, N] = x [M, K] @ W [N, K].T, where W is quantized.
+
+M counts tokens. In an MoE it counts assignments of a token to an expert, and each uses its expert's W (routing.py).
+The output is cut into tiles of BLOCK_M x BLOCK_N, and a step of the main loop covers BLOCK_K of K.
+
+`matmul_kernel` gives each program one tile, or with split-K a part of one tile's K. All decoding (up to 64 tokens)
+runs on it, and so does a prefill that does not use stream-K. `stream_k_matmul_kernel` spreads the steps of all tiles
+evenly over a fixed number of programs. Both do the same for a tile:
+
+    prologue.py   an earlier kernel has made x fp16, with a power-of-two scale for each row
+    indexing.py   find the tile's rows of x and of W
+    mainloop.py   dequantize a block of W to fp16, and acc += W @ x.T, so acc is float32 [BLOCK_N, BLOCK_M]
+    epilogue.py   multiply by x's scales, apply any activation, and store
+    reduce.py     or, if programs share the tile: store acc, for a second kernel to add up and run the epilogue on
+
+Decoding has too few tiles to fill a GPU, so its warps also divide each step's K between them (sliced_k.py).
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -8,167 +24,171 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.mmq.epilogue import Hidden, finish, partial_sums, scales_of, sum_partials
-from tritonkern.mmq.mainloop import accumulate
-from tritonkern.mmq.places import count_token_tiles, locate, slots_at, sources_of
-from tritonkern.mmq.prologue import Operand
+from tritonkern.mmq.epilogue import Epilogue, Output, load_x_scales, store_tile
+from tritonkern.mmq.indexing import RouteArgs, describe_problem, open_tile
+from tritonkern.mmq.mainloop import mainloop
+from tritonkern.mmq.prologue import PreparedInput
+from tritonkern.mmq.reduce import MAX_REDUCE_M, store_partial, sum_partials
 from tritonkern.mmq.routing import Routes
-from tritonkern.mmq.schedule import Split, divide, shared_tiles
-from tritonkern.mmq.tiles import Tile
+from tritonkern.mmq.schedule import Split, stream_k_plan, stream_k_tiles, stream_k_work
+from tritonkern.mmq.tiles import Tile, launch_options, reduce_warps
 from tritonkern.quant.layout import layout_of
+from tritonkern.quant.nvidia import prefetch_panels
 from tritonkern.quant.packing import kernel_operand
-from tritonkern.quant.reading import PANEL, open_rows, prefetch
 from tritonkern.runtime.device import DeviceProps
-from tritonkern.runtime.lang.amd import pinned
 from tritonkern.runtime.lang.nvidia import has_pdl, has_spare_registers, pdl_launch_dependents, pdl_wait
 from tritonkern.runtime.launch import ceil_div, launch
 
-SUM_TOKENS = 8
 
-
-@triton.jit(do_not_specialize=["slots", "share", "count", "ahead"])
-def multiply_tiles(
+@triton.jit(do_not_specialize=["M", "fanout", "split_k", "prefetch"])
+def matmul_kernel(
     weight: tl.tuple,
     x: tl.tensor,
-    blocks: tl.tuple,
-    result: tl.tuple,
+    x_blocks: tl.tuple,
+    output: tl.tuple,
     partials: tl.tensor,
     routes: tl.tuple,
-    slots: int,
-    share: int,
-    rows: int,
-    count: int,
-    columns: int,
-    ahead: int,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    STREAMED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    POWER: tl.constexpr,
+    M: int,
+    fanout: int,
+    N: int,
+    split_k: int,
+    K: int,
+    prefetch: int,
     LAYOUT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TAIL: tl.constexpr,
-    STAGES: tl.constexpr,
-    SLICES: tl.constexpr,
-    RUN: tl.constexpr,
-    ALONE: tl.constexpr,
-    STRANDS: tl.constexpr,
-    PREFETCHES: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    DEGREE: tl.constexpr,
 ) -> None:
-    """Slot s reads row s // share of x. With `partials`, tiles are shared as stream_k.py describes.
+    """Program p computes tile p // split_k, over every split_k-th step of K from step p % split_k.
 
-    `count` is the number of programs if STREAMED, and else of a tile's parts. `ahead` is the share to `prefetch`.
+    The tuples are a `PackedWeight`, `Q8Blocks` or None, `Output` and `RouteArgs`. TILE is a `TileConstants`, and
+    LAYOUT the weight's format. Output row m reads row m // fanout of x. Without split-K, `partials` is None.
     """
-    order, table, _ = routes
-    ONE_TILE: tl.constexpr = has_pdl() and table is None and not STREAMED  # it can be found before the inputs come
-    if not ONE_TILE:
+    # With programmatic dependent launch, a dense tile is found and prefetched while the previous kernel still runs.
+    STARTS_EARLY: tl.constexpr = has_pdl() and routes.table is None
+    if not STARTS_EARLY:
         pdl_wait(False)
-    program, steps, panels = tl.program_id(0), tl.cdiv(columns, DEPTH), tl.cdiv(rows, PANEL)
-    token_tiles, row_tiles = count_token_tiles(routes, slots, TOKENS), tl.cdiv(rows, ROWS)
-    parts = 1 if partials is None or STREAMED else count
-    if STREAMED:
-        whole, span = divide(token_tiles * row_tiles, steps, count)
-        rounds = whole // count
-        first_shared, turns = shared_tiles(program, token_tiles * row_tiles - whole, span, steps)
-        turns += rounds
-    else:
-        turns = 1 if ONE_TILE else (program // parts < token_tiles * row_tiles).to(tl.int32)
-    for turn in tl.range(turns, disable_licm=True):
-        if STREAMED:
-            shared = first_shared + turn - rounds
-            tile = tl.where(turn < rounds, turn * count + program, whole + shared)
-            first_step = tl.where(turn < rounds, 0, tl.maximum(program * span - shared * steps, 0))
-            end_step = tl.where(turn < rounds, steps, tl.minimum((program + 1) * span - shared * steps, steps))
-        else:
-            tile, first_step, end_step = program // parts, program % parts, steps
-        row_tile, expert, begin, end = locate(tile, token_tiles, row_tiles, routes, slots, TOKENS)
-        panel, run, token = row_tile * (ROWS // PANEL), tl.arange(0, ROWS // RUN) * RUN, tl.arange(0, TOKENS)
-        if ROWS < PANEL:
-            panel, run = row_tile * ROWS // PANEL, run + row_tile * ROWS % PANEL
-        inside = tl.minimum(run // PANEL, panels - 1 - panel)
-        at = open_rows(weight, tl.maximum(expert, 0) * panels + panel, inside, run % PANEL, columns, RUN)
-        filled = begin + token < end
-        read = tl.full((1,), True, tl.int1) if TOKENS == 1 else filled  # repeats of the last row would queue for it
-        slot = slots_at(order, begin + token, end)
-        source = sources_of(routes, slot, share)
-        if ONE_TILE:
-            if PREFETCHES and first_step == 0:
-                for i in tl.static_range((ROWS + PANEL - 1) // PANEL):
-                    prefetch(weight, tl.minimum(panel + i, panels - 1), ahead)
+    pid = tl.program_id(0)
+    problem = describe_problem(routes, M, N, K, fanout, TILE)
+    splits = 1 if partials is None else split_k
+    # An MoE's grid is an upper bound, so this loop runs once or not at all.
+    has_tile = 1 if STARTS_EARLY else (pid // splits < problem.tiles_m * problem.tiles_n).to(tl.int32)
+    for _ in tl.range(has_tile, disable_licm=True):
+        tile_id, first_step = pid // splits, pid % splits
+        tile = open_tile(tile_id, problem, weight, routes, TILE)
+        if STARTS_EARLY:
+            if TILE.PREFETCH and first_step == 0:
+                prefetch_panels(weight, tile.first_panel, problem.panels, prefetch, TILE.BLOCK_N)
             pdl_wait(False)
-        if table is not None:
-            end_step = tl.where(expert < 0, first_step + 1, end_step)
-        scale = (
-            scales_of(result, source) if has_spare_registers() else None
-        )  # AMD has no registers to hold it through the loop
-        total = accumulate(
-            at, x, blocks, source, read, slots // share, first_step, end_step, parts,
-            LAYOUT, DEPTH, TAIL, STAGES, SLICES, ALONE, STRANDS,
-        )  # fmt: skip
+        end_step = _end_step(tile, routes, first_step, problem.k_steps)
+        x_scales = load_x_scales(output, tile.x_rows) if has_spare_registers() else None
+        acc = mainloop(tile, x, x_blocks, M // fanout, first_step, end_step, splits, LAYOUT, TILE)
         pdl_launch_dependents()
-        if partials is not None and (turn >= rounds if STREAMED else True):
-            place = partial_sums(partials, program + shared if STREAMED else program, token, ROWS, TOKENS)
-            tl.store(place, total, filled[None, :])
+        if partials is None:
+            store_tile(acc, x_scales, output, tile, problem, routes, ACTIVATION, DEGREE)
         else:
-            row = row_tile * ROWS + tl.arange(0, ROWS)
-            if (
-                not has_spare_registers()
-            ):  # nor the slots, or the addresses that LLVM would compute before the last step
-                slot = slots_at(order, pinned(begin + token), end)
-            finish(total, scale, result, expert, row, slot, filled, rows, share, ACTIVATION, POWER)
+            store_partial(acc, partials, pid, tile.mask_m)
+
+
+@triton.jit(do_not_specialize=["M", "fanout", "programs"])
+def stream_k_matmul_kernel(
+    weight: tl.tuple,
+    x: tl.tensor,
+    x_blocks: tl.tuple,
+    output: tl.tuple,
+    partials: tl.tensor,
+    routes: tl.tuple,
+    M: int,
+    fanout: int,
+    N: int,
+    programs: int,
+    K: int,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    DEGREE: tl.constexpr,
+) -> None:
+    """Each of the `programs` computes whole tiles, and then its steps of the shared ones. See `matmul_kernel`."""
+    pdl_wait(False)
+    pid = tl.program_id(0)
+    problem = describe_problem(routes, M, N, K, fanout, TILE)
+    plan = stream_k_plan(problem.tiles_m * problem.tiles_n, problem.k_steps, programs)
+    own = stream_k_tiles(pid, programs, plan, problem)
+    for i in tl.range(own.shared + own.whole, disable_licm=True):
+        work = stream_k_work(i, pid, programs, plan, own, problem.k_steps)
+        tile = open_tile(work.tile_id, problem, weight, routes, TILE)
+        end_step = _end_step(tile, routes, work.first_step, work.end_step)
+        x_scales = load_x_scales(output, tile.x_rows) if has_spare_registers() else None
+        acc = mainloop(tile, x, x_blocks, M // fanout, work.first_step, end_step, 1, LAYOUT, TILE)
+        pdl_launch_dependents()
+        if i >= own.whole:
+            store_partial(acc, partials, pid + work.shared_tile, tile.mask_m)
+        else:
+            store_tile(acc, x_scales, output, tile, problem, routes, ACTIVATION, DEGREE)
+
+
+@triton.jit
+def _end_step(tile: tl.tuple, routes: tl.tuple, first_step: tl.tensor, end_step: tl.tensor) -> tl.tensor:
+    """A tile of no expert is stored as zeros, so it runs only the one step that the main loop requires."""
+    if routes.table is not None:
+        end_step = tl.where(tile.expert < 0, first_step + 1, end_step)
+    return end_step
 
 
 @lru_cache(maxsize=4096)
-def _constants(
+def _options(
     props: DeviceProps,
     tile: Tile,
-    split: Split,
+    stream_k: bool,
     ggml_type: int,
-    columns: int,
-    integers: bool,
+    K: int,
+    int8: bool,
     activation: str | None,
-    power: int,
+    degree: int,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of `multiply_tiles` and of `sum_partials`."""
-    shape: dict[str, Any] = {"ROWS": tile.rows, "TOKENS": tile.tokens, "STREAMED": split.programs > 0}
-    shape |= {"ACTIVATION": activation, "POWER": power}
-    loop = {"DEPTH": tile.depth, "STAGES": tile.stages, "SLICES": tile.slices, "ALONE": tile.resident == 1}
-    loop |= {"STRANDS": tile.strands, "PREFETCHES": tile.ahead > 0}
-    loop |= {"LAYOUT": layout_of(ggml_type), "TAIL": columns % tile.depth != 0, "RUN": min(tile.run, tile.rows)}
-    adding = {"BLOCK": min(SUM_TOKENS, tile.tokens), "num_warps": tile.summing_warps(props)}
-    return shape | loop | tile.options(props, integers), shape | adding
+    """The constexprs and launch options of the GEMM kernel, and those of `sum_partials`."""
+    epilogue = {"ACTIVATION": activation, "DEGREE": degree}
+    gemm = {"LAYOUT": layout_of(ggml_type), "TILE": tile.constants(K)} | launch_options(props, tile, int8)
+    reduce = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "REDUCE_M": min(MAX_REDUCE_M, tile.block_m)}
+    return gemm | epilogue, reduce | epilogue | {"STREAM_K": stream_k, "num_warps": reduce_warps(props, tile)}
 
 
-def multiply(
+def launch_matmul(
     props: DeviceProps,
-    x: Operand,
+    x: PreparedInput,
     data: Tensor,
     ggml_type: int,
     out: Tensor,
     tile: Tile,
     split: Split,
     routes: Routes | None = None,
-    hidden: Hidden = Hidden(),  # noqa: B008
+    epilogue: Epilogue = Epilogue(),  # noqa: B008
 ) -> None:
-    """Fill the contiguous out [..., N] from x [slots or tokens, K] and a weight's `data`."""
-    rows, (sources, columns) = out.shape[-1], x.values.shape
-    if sources == 0 or (slots := out.numel() // rows) == 0:
+    """Fill the contiguous out [M, N] from x [M / fanout, K] and a `QuantWeight`'s `data`."""
+    N, (x_rows, K) = out.shape[-1], x.values.shape
+    if x_rows == 0 or (M := out.numel() // N) == 0:
         return
-    order, table, token_tiles = routes or (None, None, ceil_div(slots, tile.tokens))
-    tiles, steps = token_tiles * ceil_div(rows, tile.rows), ceil_div(columns, tile.depth)
-    count = split.programs or max(min(split.parts, steps), 1)
-    programs, shared, places = tiles * count, tiles, tiles * count
-    if split.programs:
-        programs, shared = count, min(tiles, count) if routes else tiles % count
-        places = programs + shared if shared else 1
-    partials = out.new_empty(places, tile.tokens, tile.rows, dtype=torch.float32) if any(split) else None
-    result = out, x.scales, hidden.gates, hidden.reach, hidden.scales
-    common = result, partials, (order, table, data.shape[0] if routes else None), slots, slots // sources
-    constants = _constants(
-        props, tile, split, ggml_type, columns, x.blocks is not None, hidden.activation, hidden.power
+    order, table, tiles_m = routes or (None, None, ceil_div(M, tile.block_m))
+    tiles, k_steps = tiles_m * ceil_div(N, tile.block_n), ceil_div(K, tile.block_k)
+    if stream_k := split.stream_k_programs > 0:
+        programs = sharers = split.stream_k_programs
+        shared_tiles = min(tiles, programs) if routes else tiles % programs  # an MoE's `tiles` is an upper bound
+        partial_count = programs + shared_tiles if shared_tiles else 1
+    else:
+        sharers, shared_tiles = max(min(split.split_k, k_steps), 1), tiles
+        programs = partial_count = tiles * sharers
+    partials = out.new_empty(partial_count, tile.block_m, tile.block_n, dtype=torch.float32) if any(split) else None
+
+    inputs = kernel_operand(data, ggml_type, K), x.values, x.blocks
+    output = Output(out, x.scales, epilogue.gates, epilogue.weight_bounds, epilogue.out_scales)
+    common = output, partials, RouteArgs(order, table, data.shape[0] if routes else None), M, M // x_rows, N, sharers
+    gemm_options, reduce_options = _options(
+        props, tile, stream_k, ggml_type, K, x.blocks is not None, epilogue.activation, epilogue.degree
     )
-    operands = kernel_operand(data, ggml_type, columns), x.values, x.blocks
-    launch(multiply_tiles, props, (programs,), *operands, *common, rows, count, columns, tile.ahead, **constants[0])
+    if stream_k:
+        launch(stream_k_matmul_kernel, props, (programs,), *inputs, *common, K, **gemm_options)
+    else:
+        launch(matmul_kernel, props, (programs,), *inputs, *common, K, tile.prefetch, **gemm_options)
     if partials is not None:
-        grid = (shared, ceil_div(min(tile.tokens, slots), SUM_TOKENS))
-        launch(sum_partials, props, grid, *common, rows, count, steps, **constants[1])
+        grid = shared_tiles, ceil_div(min(tile.block_m, M), MAX_REDUCE_M)
+        launch(sum_partials, props, grid, *common, k_steps, **reduce_options)

@@ -1,113 +1,96 @@
-"""The main loop: one tile of weights times one tile of tokens, over a range of K.
+"""The GEMM's main loop: acc [BLOCK_N, BLOCK_M] += W [BLOCK_N, BLOCK_K] @ x.T [BLOCK_K, BLOCK_M], over steps of K.
 
-Weights are the left operand, so they go from their packed words to the matrix instruction without leaving registers.
+W is the left operand, so it is dequantized in the matrix instruction's register layout and need not pass through LDS.
+The compute dtype follows x: fp16 by default, int8 (integer.py), or float32. Except in float32, each row of W is
+multiplied by a power of two that brings it into fp16's normal range, and acc is divided by it at the end.
 """
 
 import triton
 import triton.language as tl
 
-from tritonkern.mmq.integer import add_codes, offset_products
-from tritonkern.mmq.slices import add_slices, pin_order, sliced_operands
-from tritonkern.quant.dequant import exact_weights, half_weights
-from tritonkern.quant.reading import normalising_factors
+from tritonkern.mmq.integer import int8_step, minimums_dot
+from tritonkern.mmq.nvidia import guarded_wgmma, with_k_width_4
+from tritonkern.mmq.sliced_k import sliced_operands, sum_slices
+from tritonkern.quant.dequant import dequantize_f16, dequantize_f32
+from tritonkern.quant.reading import row_factors
 from tritonkern.runtime.lang.common import dot
-from tritonkern.runtime.lang.nvidia import has_wgmma, wgmma_wait
+from tritonkern.runtime.lang.nvidia import has_wgmma
 
 
 @triton.jit
-def _guarded_wgmma(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor, ALONE: tl.constexpr) -> tl.tensor:
-    """`dot` and `wgmma_wait`.
-
-    A program can wait for its products while others keep the matrix units busy. One that is ALONE on its compute unit
-    waits in the next step instead, and then copies its weights into place. The copy is a prmt because ptxas would
-    remove a mov.
-    """
-    if ALONE:
-        WAIT_AND_COPY: tl.constexpr = "wgmma.wait_group.sync.aligned 0; prmt.b32 $0, $1, 0, 0x3210;"
-        weights = tl.inline_asm_elementwise(WAIT_AND_COPY, "=r,r", (weights,), tl.float16, True, 2)
-    total = dot(weights, inputs, total)
-    if not ALONE:
-        wgmma_wait()
-    return total
-
-
-@triton.jit
-def _add_weights(
-    total: tl.tensor,
-    at: tl.tuple,
-    start: tl.tensor,
-    factor: tl.tensor,
-    inputs: tl.tensor,
-    LAYOUT: tl.constexpr,
-    TAIL: tl.constexpr,
-    SLICES: tl.constexpr,
-    ALONE: tl.constexpr,
-) -> tl.tensor:
-    """One step with weights in the type of `inputs` [depth, tokens]."""
-    DEPTH: tl.constexpr = inputs.shape[0]
-    if inputs.dtype == tl.float32:
-        total = tl.dot(exact_weights(at, start, LAYOUT, DEPTH, TAIL), inputs, total, input_precision="ieee")
-    else:
-        weights = half_weights(at, start, factor, LAYOUT, DEPTH, TAIL)
-        if SLICES > 0:
-            weights, inputs = sliced_operands(weights, inputs, SLICES, LAYOUT.codes.by_lane)
-        if has_wgmma() and SLICES == 0:
-            total = _guarded_wgmma(weights, inputs, total, ALONE)
-        else:
-            total = dot(weights, inputs, total)
-    return total
-
-
-@triton.jit
-def accumulate(
-    at: tl.tuple,
+def _float_step(
+    acc: tl.tensor,
+    cursor: tl.tuple,
+    k0: tl.tensor,
+    row_factor: tl.tensor,
     x: tl.tensor,
-    blocks: tl.tuple,
-    source: tl.tensor,
-    filled: tl.tensor,
-    sources: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """acc + W[:, k0 : k0 + BLOCK_K] @ x, with W dequantized to the dtype of x [BLOCK_K, BLOCK_M]."""
+    if x.dtype == tl.float32:
+        acc = tl.dot(dequantize_f32(cursor, k0, LAYOUT, TILE.BLOCK_K, TILE.EVEN_K), x, acc, input_precision="ieee")
+    else:
+        w = dequantize_f16(cursor, k0, row_factor, LAYOUT, TILE.BLOCK_K, TILE.EVEN_K)
+        if TILE.SLICED_K > 0:
+            w, x = sliced_operands(w, x, TILE.SLICED_K, LAYOUT.codes.by_lane)
+        if has_wgmma() and TILE.SLICED_K == 0:
+            acc = guarded_wgmma(w, x, acc, TILE.ALONE_ON_CU)
+        else:
+            acc = dot(w, x, acc)
+    return acc
+
+
+@triton.jit
+def mainloop(
+    tile: tl.tuple,
+    x: tl.tensor,
+    x_blocks: tl.tuple,
+    x_height: tl.tensor,
     first_step: tl.tensor,
     end_step: tl.tensor,
     stride: tl.tensor,
     LAYOUT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TAIL: tl.constexpr,
-    STAGES: tl.constexpr,
-    SLICES: tl.constexpr,
-    ALONE: tl.constexpr,
-    STRANDS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows at `at`, rows `source` of x], over every `stride`-th step of DEPTH columns.
+    """A `TileView`'s float32 acc, over the steps in range(first_step, end_step, stride). x is [x_height, K].
 
-    x has `sources` rows. With 2 or 4 STRANDS, this does the work of so many neighbouring parts in turn, and adds their
-    sums pairwise, as `sum_partials` would.
+    With SERIAL_SPLIT_K of 2 or 4, this program computes that many neighbouring split-K partial sums, one after the
+    other. It adds them pairwise, as `sum_partials` would, so the bits are those of separate programs.
     """
-    factor, columns = normalising_factors(at), at[4]
-    ROWS: tl.constexpr = factor.shape[0]
-    column = tl.arange(0, DEPTH)[:, None]
-    zeros = tl.zeros((ROWS, source.shape[0]), tl.float32)
-    if SLICES > 0:
-        zeros, factor = tl.zeros((SLICES, ROWS, source.shape[0]), tl.float32), pin_order(factor)
-    rows = x + source.to(tl.int64) * columns + column
-    pair, first_pair = zeros, zeros
-    for strand in tl.range(STRANDS, disable_licm=True):
-        total, first = zeros, first_step * STRANDS + strand
-        if blocks is not None and LAYOUT.has_minimum:
-            total = offset_products(at, factor, blocks, source, filled, sources, first, end_step, stride, LAYOUT, DEPTH)
-        tl.assume(first < end_step)  # a path around the loop makes ptxas wait after every wgmma
-        for step in tl.range(first, end_step, stride * STRANDS, num_stages=STAGES):
-            start = tl.cast(step * DEPTH, tl.int32)
-            if blocks is not None:
-                total = add_codes(total, at, start, factor, x, blocks, source, filled, sources, LAYOUT, DEPTH, TAIL)
+    BLOCK_M: tl.constexpr = TILE.BLOCK_M
+    BLOCK_N: tl.constexpr = TILE.BLOCK_N
+    BLOCK_K: tl.constexpr = TILE.BLOCK_K
+    SLICED_K: tl.constexpr = TILE.SLICED_K
+    SERIAL: tl.constexpr = TILE.SERIAL_SPLIT_K
+    row_factor, K = row_factors(tile.weights), tile.weights.K
+    offs_k = tl.arange(0, BLOCK_K)[:, None]
+    zeros = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    if SLICED_K > 0:  # an accumulator for each warp
+        zeros = tl.zeros((SLICED_K, BLOCK_N, BLOCK_M), tl.float32)
+        row_factor = with_k_width_4(row_factor)
+    x_ptrs = x + tile.x_rows.to(tl.int64) * K + offs_k
+    pair_sum, first_pair_sum = zeros, zeros
+    for serial in tl.range(SERIAL, disable_licm=True):
+        acc, first = zeros, first_step * SERIAL + serial
+        if x_blocks is not None and LAYOUT.has_minimum:
+            acc = minimums_dot(tile, row_factor, x_blocks, x_height, first, end_step, stride, LAYOUT, BLOCK_K)
+        tl.assume(first < end_step)  # a path around the loop makes NVIDIA's assembler wait after every wgmma
+        for step in tl.range(first, end_step, stride * SERIAL, num_stages=TILE.NUM_STAGES):
+            k0 = tl.cast(step * BLOCK_K, tl.int32)
+            if x_blocks is not None:
+                acc = int8_step(acc, tile, k0, row_factor, x, x_blocks, x_height, LAYOUT, BLOCK_K, TILE.EVEN_K)
             else:
-                inputs = tl.load(rows + start, filled & (column < columns - start) if TAIL else filled, other=0.0)
-                total = _add_weights(total, at, start, factor, inputs, LAYOUT, TAIL, SLICES, ALONE)
-        pair = pair + total if STRANDS > 1 else total
-        if STRANDS == 4 and strand == 1:
-            first_pair, pair = pair, zeros
-    total = first_pair + pair if STRANDS == 4 else pair
-    if SLICES > 0:
-        total = add_slices(total.permute(1, 2, 0))
+                x_tile = tl.load(
+                    x_ptrs + k0, tile.load_mask if TILE.EVEN_K else tile.load_mask & (offs_k < K - k0), 0.0
+                )
+                acc = _float_step(acc, tile.weights, k0, row_factor, x_tile, LAYOUT, TILE)
+        pair_sum = pair_sum + acc if SERIAL > 1 else acc
+        if SERIAL == 4 and serial == 1:
+            first_pair_sum, pair_sum = pair_sum, zeros
+    acc = first_pair_sum + pair_sum if SERIAL == 4 else pair_sum
+    if SLICED_K > 0:
+        acc = sum_slices(acc.permute(1, 2, 0))
     if x.dtype.element_ty != tl.float32:
-        total *= (1 / factor)[:, None]
-    return total
+        acc *= (1 / row_factor)[:, None]
+    return acc

@@ -1,4 +1,8 @@
-"""Activations in the form that the main loop reads: 16 or 8 bits, with scales that rule out overflow."""
+"""The GEMM's prologue: x [M, K] in the form that the main loop reads, fp16 or int8 with scales that rule out overflow.
+
+Each row is divided by a power of two, which the epilogue multiplies back. A model's norms and activations write that
+form themselves, through `store_row`. Any other x costs one of the kernels here, with a program for each row.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.mmq.integer import MEANS, SPAN, store_levels
+from tritonkern.mmq.integer import MEANS, MEANS_K, Q8Blocks, store_q8
 from tritonkern.mmq.tiles import VENDOR_TOKENS, prefers_vendor_gemm
 from tritonkern.quant.layout import CHUNK
 from tritonkern.runtime.device import DeviceProps
@@ -17,7 +21,7 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_at
 from tritonkern.runtime.registry import runs_kernels
 
 MAX_WIDTH = 1 << 17
-PIECE_COLUMNS = 1 << 13
+SEGMENT_COLUMNS = 1 << 13
 NORM_EXPONENT = tl.constexpr(15)
 MAX_NORM = tl.constexpr(2.0**NORM_EXPONENT.value)
 
@@ -36,20 +40,20 @@ class Rows(NamedTuple):
         return self.values if self.scales is None else self.values * self.scales[:, None]
 
 
-def _has_vendor_route(device: torch.device) -> bool:
+def _uses_vendor_gemm(device: torch.device) -> bool:
     return prefers_vendor_gemm(props_at(device), VENDOR_TOKENS)
 
 
 # torch.compile cannot trace the choice of a card. This is what torch.compiler.assume_constant_result sets; calling that
 # would import the compiler, which takes a second.
-_has_vendor_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_uses_vendor_gemm._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
     """The result of a kernel that feeds a matmul on `like`'s device. The kernel fills it with `store_row`."""
     if not runs_kernels(like.device):
         return Rows(like.new_empty((tokens, width), dtype=torch.float32), None)
-    if tokens >= VENDOR_TOKENS and _has_vendor_route(like.device):
+    if tokens >= VENDOR_TOKENS and _uses_vendor_gemm(like.device):
         return Rows(like.new_empty((tokens, width), dtype=torch.bfloat16), None)
     return Rows(like.new_empty((tokens, width), dtype=torch.float16), like.new_empty(tokens, dtype=torch.float32))
 
@@ -99,34 +103,34 @@ def scale_rows(
 @triton.jit
 def quantize_rows(
     x: tl.tensor,
-    levels: tl.tensor,
+    codes: tl.tensor,
     scales: tl.tensor,
     blocks: tl.tuple,
     width: int,
     BLOCK: tl.constexpr,
-    PIECES: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
-    """A row of several PIECES is read twice: for its scale, and then to be quantized."""
+    """A row of several SEGMENTS of BLOCK columns is read twice: for its scale, and then to be quantized."""
     pdl_wait()
     row, rows, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
     x += row * width
-    peaks = _read(x, columns, width)
-    for piece in tl.static_range(1, PIECES):
-        peaks = tl.maximum(tl.abs(peaks), tl.abs(_read(x, piece * BLOCK + columns, width)), tl.PropagateNan.ALL)
-    inputs, scale = _normalise(peaks, False)
+    largest = _read(x, columns, width)
+    for segment in tl.static_range(1, SEGMENTS):
+        largest = tl.maximum(tl.abs(largest), tl.abs(_read(x, segment * BLOCK + columns, width)), tl.PropagateNan.ALL)
+    inputs, scale = _normalise(largest, False)
     tl.store(scales + row, scale + 0 * tl.sum(inputs))  # int8 has no NaN, so the row's scale carries it
-    for piece in tl.static_range(PIECES):
-        if PIECES > 1:
-            inputs = _read(x, piece * BLOCK + columns, width) * power_of_two(-exponent_of(scale))
-        store_levels(levels, blocks, row, rows, width, piece * BLOCK, inputs)
+    for segment in tl.static_range(SEGMENTS):
+        if SEGMENTS > 1:
+            inputs = _read(x, segment * BLOCK + columns, width) * power_of_two(-exponent_of(scale))
+        store_q8(codes, blocks, row, rows, width, segment * BLOCK, inputs)
 
 
-class Operand(NamedTuple):
-    """What the main loop reads: fp16 or fp32 `values` with optional `scales` for rows, or integer.py's int8."""
+class PreparedInput(NamedTuple):
+    """What the main loop reads: fp16 or fp32 `values`, or int8 ones with their `blocks`. Rows may have `scales`."""
 
     values: Tensor
     scales: Tensor | None
-    blocks: tuple[Tensor, Tensor] | None
+    blocks: Q8Blocks | None
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -134,27 +138,29 @@ def _aligned(values: Tensor) -> Tensor:
     return values.contiguous() if values.data_ptr() % 16 == 0 else values.clone(memory_format=torch.contiguous_format)
 
 
-def prepare(x: Rows, props: DeviceProps, path: str, bounded: bool = False) -> Operand:
+def prepare(x: Rows, props: DeviceProps, compute_dtype: str, bounded: bool = False) -> PreparedInput:
     """Convert x if the main loop cannot read it as it is. With `bounded`, the result is scaled as `Rows` are."""
-    if path == "f32":
-        return Operand(_aligned(x.floats().float()), None, None)
-    if path == "f16" and x.values.dtype == torch.float16:
+    if compute_dtype == "f32":
+        return PreparedInput(_aligned(x.floats().float()), None, None)
+    if compute_dtype == "f16" and x.values.dtype == torch.float16:
         # CDNA matrix units may flush fp16 subnormals, so there even fp16 rows are scaled.
         if x.scales is not None or not (bounded or props.family == "cdna"):
-            return Operand(_aligned(x.values), x.scales, None)
+            return PreparedInput(_aligned(x.values), x.scales, None)
     values = _aligned(x.floats())
     tokens, width = values.shape
-    block = max(ceil_pow2(width), CHUNK if path == "f16" else SPAN.value)
-    # A row this wide fills a compute unit's registers. Reading it twice pays where that skips enough padding.
-    if path == "q8_1" and block > 2 * PIECE_COLUMNS and 4 * width <= 3 * block:
-        block = PIECE_COLUMNS
-    out = values.new_empty(tokens, width, dtype=torch.float16 if path == "f16" else torch.int8)
+    block = max(ceil_pow2(width), CHUNK if compute_dtype == "f16" else MEANS_K.value)
+    # A row this wide fills a CU's registers. Reading it twice pays where that skips enough padding.
+    if compute_dtype == "q8_1" and block > 2 * SEGMENT_COLUMNS and 4 * width <= 3 * block:
+        block = SEGMENT_COLUMNS
+    out = values.new_empty(tokens, width, dtype=torch.float16 if compute_dtype == "f16" else torch.int8)
     scales = values.new_empty(tokens, dtype=torch.float32)
     shape = {"BLOCK": block, "num_warps": min(max(block // (16 * props.warp_size), 1), 16)}
-    if path == "f16":
+    if compute_dtype == "f16":
         launch(scale_rows, props, (tokens,), values, out, scales, width, BOUNDED=bounded, **shape)
-        return Operand(out, scales, None)
-    means = values.new_empty(ceil_div(width, SPAN.value), tokens, MEANS.value, dtype=torch.float16)
-    blocks = scales.new_empty(width // CHUNK, tokens), means
-    launch(quantize_rows, props, (tokens,), values, out, scales, blocks, width, PIECES=ceil_div(width, block), **shape)
-    return Operand(out, scales, blocks)
+        return PreparedInput(out, scales, None)
+    means = values.new_empty(ceil_div(width, MEANS_K.value), tokens, MEANS.value, dtype=torch.float16)
+    blocks = Q8Blocks(scales.new_empty(width // CHUNK, tokens), means)
+    launch(
+        quantize_rows, props, (tokens,), values, out, scales, blocks, width, SEGMENTS=ceil_div(width, block), **shape
+    )
+    return PreparedInput(out, scales, blocks)

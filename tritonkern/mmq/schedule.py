@@ -1,13 +1,15 @@
-"""How programs share the (tile, K step) iterations of a product.
+"""How a GEMM's programs divide its tiles and its steps of K.
 
-Without a split, program p computes tile p. With stream-k, a fixed number of programs first take whole tiles in
-rounds, which keeps neighbours on the same columns for the cache. The tiles left over are laid end to end, and each
-program takes an equal span of their steps, and writes what it has of shared tile t to slot `program + t`.
+Data-parallel: program p computes all of tile p.
 
-With `parts`, that many programs take a tile's steps in turn, however many tiles there are, and each writes to its own
-slot. A token's sums then do not depend on the other tokens.
+Split-K: `split_k` programs take a tile's steps in rotation, and program p writes partial sum p. The factor does not
+depend on the number of tiles, so a token's bits do not depend on the other tokens. Decoding uses it for that reason.
 
-A second kernel adds a tile's slots in a fixed order.
+Stream-K: a fixed number of programs first compute whole tiles in waves, which keeps neighbours at the same K for the
+cache. The tiles left over are *shared*: their steps are laid end to end, and each program takes an equal span of them.
+Program p writes what it has of shared tile t as partial sum p + t, a number that no other (p, t) has.
+
+reduce.py adds a tile's partial sums in a fixed order. Nothing uses atomics, or waits for another program.
 """
 
 import os
@@ -24,10 +26,10 @@ _forced: ContextVar[bool | None] = ContextVar("forced_stream_k")
 
 
 class Split(NamedTuple):
-    """Stream-k over `programs`, or every tile in `parts`. Neither means no split."""
+    """At most one field is set. With neither, the schedule is data-parallel."""
 
-    programs: int = 0
-    parts: int = 0
+    stream_k_programs: int = 0
+    split_k: int = 0
 
 
 @contextmanager
@@ -52,21 +54,57 @@ def stream_k_setting(stream_k: bool | None = None) -> bool | None:
     return text == "1" if text else None
 
 
-@triton.jit
-def divide(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor) -> tl.tuple:
-    """(tiles computed whole, a program's span of steps)."""
-    whole = tiles // programs * programs
-    return whole, tl.maximum(tl.cdiv((tiles - whole) * steps, programs), 4)  # fewer steps do not pay for a partial sum
+class StreamKPlan(NamedTuple):
+    whole_tiles: tl.tensor  # those before the shared ones
+    span: tl.tensor  # each program's steps of the shared tiles
+
+
+class ProgramTiles(NamedTuple):
+    """A program computes so many `whole` tiles, and then works on so many `shared` ones, from `first_shared`."""
+
+    whole: tl.tensor
+    shared: tl.tensor
+    first_shared: tl.tensor
+
+
+class StreamKWork(NamedTuple):
+    """A range of one tile's steps. If the tile is shared, `shared_tile` is its index among those."""
+
+    tile_id: tl.tensor
+    first_step: tl.tensor
+    end_step: tl.tensor
+    shared_tile: tl.tensor
 
 
 @triton.jit
-def shared_tiles(program: tl.tensor, count: tl.tensor, span: tl.tensor, steps: tl.tensor) -> tl.tuple:
-    """The first of the `count` shared tiles that `program` works on, and how many it works on."""
-    first = program * span // steps
-    return first, tl.maximum(tl.minimum(tl.cdiv((program + 1) * span, steps), count) - first, 0)
+def stream_k_plan(tiles: tl.tensor, k_steps: tl.tensor, programs: tl.tensor) -> tl.tuple:
+    whole_tiles = tiles // programs * programs
+    span = tl.maximum(tl.cdiv((tiles - whole_tiles) * k_steps, programs), 4)  # fewer do not pay for a partial sum
+    return StreamKPlan(whole_tiles, span)
 
 
 @triton.jit
-def contributors(tile: tl.tensor, span: tl.tensor, steps: tl.tensor) -> tl.tuple:
-    """The range of programs that work on a shared tile."""
-    return tile * steps // span, tl.cdiv((tile + 1) * steps, span)
+def stream_k_tiles(pid: tl.tensor, programs: tl.tensor, plan: tl.tuple, problem: tl.tuple) -> tl.tuple:
+    """The `ProgramTiles` of program `pid`."""
+    whole, all_shared = plan.whole_tiles // programs, problem.tiles_m * problem.tiles_n - plan.whole_tiles
+    first = pid * plan.span // problem.k_steps
+    end = tl.minimum(tl.cdiv((pid + 1) * plan.span, problem.k_steps), all_shared)
+    return ProgramTiles(whole, tl.maximum(end - first, 0), first)
+
+
+@triton.jit
+def stream_k_work(
+    i: tl.tensor, pid: tl.tensor, programs: tl.tensor, plan: tl.tuple, own: tl.tuple, k_steps: tl.tensor
+) -> tl.tuple:
+    """The `StreamKWork` for the i-th of a program's `own` tiles."""
+    shared_tile, is_whole = own.first_shared + i - own.whole, i < own.whole
+    tile_id = tl.where(is_whole, i * programs + pid, plan.whole_tiles + shared_tile)
+    first_step = tl.where(is_whole, 0, tl.maximum(pid * plan.span - shared_tile * k_steps, 0))
+    end_step = tl.where(is_whole, k_steps, tl.minimum((pid + 1) * plan.span - shared_tile * k_steps, k_steps))
+    return StreamKWork(tile_id, first_step, end_step, shared_tile)
+
+
+@triton.jit
+def stream_k_sharers(shared_tile: tl.tensor, plan: tl.tuple, k_steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first program that works on a shared tile, and one past the last."""
+    return shared_tile * k_steps // plan.span, tl.cdiv((shared_tile + 1) * k_steps, plan.span)

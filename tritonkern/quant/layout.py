@@ -22,7 +22,7 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2
 PANEL = 16
 CHUNK = 32
 EXPONENT_WORDS = PANEL // 2
-SHARES = 64  # the steps in which a part of a panel can be prefetched
+PREFETCH_STEPS = 64  # a fraction of a panel is prefetched in units of one over this
 COUNTING = 64  # a format's constants start with the integers below this
 # A minimum is stored in the bits above its scale, so that one load fetches both.
 PARTNERS = {"scale": "minimum", "subscale": "subminimum"}
@@ -32,7 +32,7 @@ PARTNERS = {"scale": "minimum", "subscale": "subminimum"}
 class Plane:
     """`width` bits for every `span` weights. `higher` has the next ones, which make `bits` in all.
 
-    `index` numbers the planes. Those of a grid format are read `by_lane`: a lane decodes a whole chunk, as a lookup
+    `index` numbers the planes. Those of a grid format are read `by_lane`: a lane dequantizes a whole chunk, as a lookup
     gives several weights.
     """
 
@@ -123,7 +123,7 @@ def _derive(form: Format) -> Layout:
         has_minimum="minimum" in fields,
         subscale_zero=float(fields["subscale"].zero) if "subscale" in fields else 0.0,
         sign_bits=fields["signs"].width if "signs" in fields else 0,
-        unit=form.unit / 8 if "nudge" in fields else float(form.unit),  # nudged values are decoded in eighths
+        unit=form.unit / 8 if "nudge" in fields else float(form.unit),  # nudged values are dequantized in eighths
     )
 
 

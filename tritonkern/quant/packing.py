@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ WHOLE_BYTES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 @cache
 def _code_order(width: int, device: torch.device) -> Tensor:
-    """Which weight of a chunk is at each place in the chunk's words."""
+    """Which weight of a chunk is at each position in the chunk's words."""
     weights = torch.arange(CHUNK, device=device)
     if width == 8:
         return weights.view(2, 2, 4, 2).permute(0, 2, 3, 1).flatten()
@@ -112,8 +113,8 @@ def _unpack_rows(panels: Tensor, form: Format, columns: int) -> Tensor:
     return write_fields(fields, form)
 
 
-def _panels_at_once(columns: int) -> int:
-    return max(WEIGHTS_AT_ONCE // (PANEL * columns), 1)
+def _panels_at_once(columns: int, weights: int) -> int:
+    return max(weights // (PANEL * columns), 1)
 
 
 def panel_words(form: Format, columns: int) -> int:
@@ -142,8 +143,10 @@ def empty_panels(shape: Sequence[int], form: Format, device: torch.device) -> Te
     return panels
 
 
-def pack(blocks: Tensor, form: Format, device: torch.device, out: Tensor | None = None) -> Tensor:
-    """uint8 [..., rows, row bytes] -> int32 [..., panels, words] on `device`, a bounded piece at a time."""
+def pack(
+    blocks: Tensor, form: Format, device: torch.device, out: Tensor | None = None, at_once: int = WEIGHTS_AT_ONCE
+) -> Tensor:
+    """uint8 [..., rows, row bytes] -> int32 [..., panels, words] on `device`, about `at_once` weights at a time."""
     *experts, rows, row_bytes = blocks.shape
     columns = row_bytes // form.block_bytes * form.block_weights
     packed = empty_panels((*experts, rows, columns), form, device) if out is None else out
@@ -152,7 +155,7 @@ def pack(blocks: Tensor, form: Format, device: torch.device, out: Tensor | None 
         return packed
     if rows % PANEL:
         blocks = pad(blocks, (0, 0, 0, -rows % PANEL))
-    step = _panels_at_once(columns)
+    step = _panels_at_once(columns, at_once)
     for source, target in zip(
         blocks.flatten(0, -2).split(step * PANEL), packed.flatten(0, -2).split(step), strict=True
     ):
@@ -160,9 +163,11 @@ def pack(blocks: Tensor, form: Format, device: torch.device, out: Tensor | None 
     return packed
 
 
-def unpack(packed: Tensor, form: Format, rows: int, columns: int) -> Tensor:
-    pieces = [_unpack_rows(piece, form, columns) for piece in packed.flatten(0, -2).split(_panels_at_once(columns))]
-    return torch.cat(pieces).unflatten(0, (*packed.shape[:-2], -1))[..., :rows, :].contiguous()
+def unpack(packed: Tensor, form: Format, rows: int, columns: int, at_once: int = WEIGHTS_AT_ONCE) -> Tensor:
+    blocks = [
+        _unpack_rows(panels, form, columns) for panels in packed.flatten(0, -2).split(_panels_at_once(columns, at_once))
+    ]
+    return torch.cat(blocks).unflatten(0, (*packed.shape[:-2], -1))[..., :rows, :].contiguous()
 
 
 @cache
@@ -180,7 +185,15 @@ def constants(ggml_type: int, device: torch.device) -> Tensor:
     return words.to(device)
 
 
-def kernel_operand(data: Tensor, ggml_type: int, columns: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """What reading.py takes: panels, constants and plane offsets. For the interpreter, blocks are packed here."""
+class PackedWeight(NamedTuple):
+    """A weight as a kernel argument, for reading.py."""
+
+    panels: Tensor
+    constants: Tensor
+    plane_offsets: tuple[int, ...]
+
+
+def kernel_operand(data: Tensor, ggml_type: int, columns: int) -> PackedWeight:
+    """For the interpreter, which gets a CPU weight's GGUF blocks, they are packed here."""
     panels = pack(data, format_of(ggml_type), data.device) if data.dtype == torch.uint8 else data
-    return panels, constants(ggml_type, data.device), plane_offsets(layout_of(ggml_type), columns)
+    return PackedWeight(panels, constants(ggml_type, data.device), plane_offsets(layout_of(ggml_type), columns))

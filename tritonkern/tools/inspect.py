@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, choices=list(RATES), metavar="ARCH", help=", ".join(RATES))
     what = parser.add_mutually_exclusive_group()
     what.add_argument("model", nargs="?", help="a GGUF file: inspect the kernels that it needs")
-    what.add_argument("--all", action="store_true", help="every format at every tile and on every path, and 3 models")
+    what.add_argument("--all", action="store_true", help="every format at every tile and compute dtype, and 3 models")
     parser.add_argument("--name", default="", metavar="TEXT", help="only the rows whose name has this text")
     parser.add_argument("--role", nargs="+", default=[], help="only these roles, such as prefill-matmul or scan")
     parser.add_argument("--format", nargs="+", default=[], type=str.upper, help="only these formats, such as Q4_K")

@@ -20,7 +20,7 @@ from tritonkern.tools.check import add_temperature
 from tritonkern.tools.options import add_device, add_model, positive, say
 from tritonkern.validation.health import Health
 from tritonkern.validation.tune.jobs import model_jobs
-from tritonkern.validation.tune.search import Outcome, pending, tune
+from tritonkern.validation.tune.search import SearchOutcome, pending, tune
 
 # Presets, and how many of their layers: all, or for the interpreter one.
 DEFAULT_MODELS: dict[str, dict[str, int | None]] = {
@@ -68,12 +68,12 @@ def run(options: argparse.Namespace) -> None:
         raise DeviceError(f"the driver was reset {resets} times while tuning: run `tritonkern check`")
 
 
-def _columns(outcome: Outcome) -> dict[str, object]:
+def _columns(outcome: SearchOutcome) -> dict[str, object]:
     tuned = outcome.tuned
     tile = " ".join(f"{name}={value}" for name, value in {**tuned.tile, "split": tuned.split}.items())
     return {
         "matmul": outcome.job.key,
-        "tokens": outcome.job.product.tokens,
+        "tokens": outcome.job.gemm.tokens,
         "default, us": f"{1e6 * outcome.default_seconds:.1f}",
         "gain": f"{tuned.gain:.2f}",
         "tile": tile if tuned.tile else "the default",

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
-from tritonkern.mmq.tiles import DECODE_TOKENS, FEW_ROWS, TOKEN_BUCKETS
+from tritonkern.mmq.tiles import DECODE_TOKENS, MIN_F16_N, TOKEN_BUCKETS
 from tritonkern.quant import QuantWeight, dequantize, embed
 from tritonkern.ref import matmul as ref
 from tritonkern.ref import quant
@@ -25,7 +25,7 @@ def _default_role(tokens: int, sizes: Sizes) -> str:
     return DECODE if tokens <= DECODE_TOKENS else PREFILL if tokens == sizes.tokens else "short-matmul"
 
 
-def _product(
+def _matmul_case(
     inputs: Inputs,
     sizes: Sizes,
     w: QuantWeight,
@@ -36,7 +36,7 @@ def _product(
 ) -> Case:
     x, role = inputs.halves(tokens, w.shape[-1]), _default_role(tokens, sizes)
     label = f"{'moe_matmul' if len(w.shape) == 3 else 'matmul'} {w.ggml_type.name}, T={tokens}"
-    if w.shape[-2] < FEW_ROWS:
+    if w.shape[-2] < MIN_F16_N:
         role, label = "float32-matmul", f"{label}, float32"
     if activations:
         role, label = "q8_1-matmul", f"{label}, q8_1"
@@ -74,11 +74,11 @@ def _blocks(inputs: Inputs, sizes: Sizes) -> Iterator[Case]:
 
 
 def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iterator[Case]:
-    """Every format in prefill, in decoding and in integers, and Q4_K at every tile. `everything` makes all like it."""
+    """Every format in prefill, in decoding and in int8, and Q4_K at every tile. `everything` makes all like it."""
     counts = [tokens for tokens in TOKEN_BUCKETS if tokens < sizes.tokens and tokens not in (2, 4)]
     for ggml_type in FORMATS:
         dense, routed = inputs.weight(ggml_type, *sizes.dense), inputs.weight(ggml_type, *sizes.routed)
-        case = partial(_product, inputs, sizes)
+        case = partial(_matmul_case, inputs, sizes)
         yield from (case(dense, sizes.tokens), case(routed, sizes.tokens), case(dense, 1))
         quantized = FORMATS[ggml_type].kind not in quant.FLOAT_KINDS
         if everything or ggml_type == Type.Q4_K:
@@ -89,10 +89,10 @@ def matmul_cases(inputs: Inputs, sizes: Sizes, everything: bool = False) -> Iter
                     yield case(w, tokens, activations="q8_1")
             yield case(routed, 2)  # the fewest tokens that AMD sorts
             yield case(routed, DECODE_TOKENS, repeats=3)  # enough slots that an H100 sorts them
-            yield case(inputs.weight(ggml_type, FEW_ROWS - 16, sizes.dense[1]), sizes.tokens)
+            yield case(inputs.weight(ggml_type, MIN_F16_N - 16, sizes.dense[1]), sizes.tokens)
             yield from _expansions(inputs, dense)
         elif quantized:
             yield case(dense, sizes.tokens, activations="q8_1")
     yield from _blocks(inputs, sizes)
-    down = inputs.weight(Type.Q4_K, FEW_ROWS, sizes.delta.ffn)  # so wide that its input is quantized in pieces
-    yield _product(inputs, sizes, down, 3, activations="q8_1")
+    down = inputs.weight(Type.Q4_K, MIN_F16_N, sizes.delta.ffn)  # so wide that its input is quantized in segments
+    yield _matmul_case(inputs, sizes, down, 3, activations="q8_1")

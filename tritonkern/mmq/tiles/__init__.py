@@ -1,26 +1,25 @@
-"""Choose a matmul's tile, and how K is split, from sizes that the host knows.
+"""Choose a GEMM's tile, and how K is split, from sizes that the host knows. Nothing is autotuned at run time."""
 
-Hopper's choices are measured. AMD's come from its machine code: the largest tiles that spill no registers.
-"""
-
-from tritonkern.mmq.tiles.choosing import choose, default_choice, key_of, with_tuning
-from tritonkern.mmq.tiles.decode import STRAND, goes_singly
-from tritonkern.mmq.tiles.prefill import VENDOR_TOKENS, prefers_vendor_gemm
-from tritonkern.mmq.tiles.records import DECODE_TOKENS, FEW_ROWS, TOKEN_BUCKETS, Product, Tile, path_of
+from tritonkern.mmq.tiles.choosing import choose, default_choice, key_of, launch_options, reduce_warps, with_tuning
+from tritonkern.mmq.tiles.common import SLICE_K
+from tritonkern.mmq.tiles.nvidia import VENDOR_TOKENS, prefers_vendor_gemm, skips_sorting
+from tritonkern.mmq.tiles.records import DECODE_TOKENS, MIN_F16_N, TOKEN_BUCKETS, Gemm, Tile, compute_dtype_of
 
 __all__ = [
     "DECODE_TOKENS",
-    "FEW_ROWS",
-    "STRAND",
+    "MIN_F16_N",
+    "SLICE_K",
     "TOKEN_BUCKETS",
     "VENDOR_TOKENS",
-    "Product",
+    "Gemm",
     "Tile",
     "choose",
+    "compute_dtype_of",
     "default_choice",
-    "goes_singly",
     "key_of",
-    "path_of",
+    "launch_options",
     "prefers_vendor_gemm",
+    "reduce_warps",
+    "skips_sorting",
     "with_tuning",
 ]

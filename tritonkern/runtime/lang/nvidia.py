@@ -1,4 +1,8 @@
-"""NVIDIA's intrinsics. On an AMD GPU every test here is False and every function that a kernel calls is empty."""
+"""NVIDIA's intrinsics.
+
+On an AMD GPU every predicate here is False. Functions marked "PTX only" or "Hopper only" are called behind one of
+them, and the others compile to nothing.
+"""
 
 import triton
 import triton.language as tl
@@ -22,6 +26,15 @@ def has_pdl() -> bool:
 @triton.constexpr_function
 def has_spare_registers() -> bool:
     """Whether a matmul can hold its epilogue's inputs in registers through the main loop."""
+    return not INTERPRETED and cuda_capability_geq(9, 0)
+
+
+@triton.constexpr_function
+def skips_needless_divisions() -> bool:
+    """Whether a matmul avoids index divisions whose result it knows. They would delay a short kernel's first load.
+
+    AMD's loops come out shorter with them.
+    """
     return not INTERPRETED and cuda_capability_geq(9, 0)
 
 
@@ -74,3 +87,43 @@ def drop_pipeline_buffer(operands: tl.tuple) -> None:
         for index in tl.static_range(len(operands)):
             bits = operands[index].to(tl.int16, bitcast=True)
             tl.inline_asm_elementwise("", "=r,r", [bits], tl.int16, is_pure=False, pack=2)
+
+
+@triton.jit
+def prefetch_bytes(first: tl.tensor, count: tl.tensor) -> None:
+    """Hopper only. The program's first thread prefetches `count` bytes, a multiple of 16, into L2."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=&r,l,r", (first, count), tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def lop3(a: tl.tensor, B: tl.constexpr, c: tl.tensor, TRUTH_TABLE: tl.constexpr) -> tl.tensor:
+    """PTX only. Any bitwise function of three int32 in one instruction. TRUTH_TABLE is text, such as "0xEA"."""
+    CODE: tl.constexpr = "lop3.b32 $0, $1, $2, $3, " + TRUTH_TABLE + ";"
+    return tl.inline_asm_elementwise(CODE, "=r,r,r,r", (a, tl.full(a.shape, B, tl.int32), c), tl.int32, True, 1)
+
+
+@triton.jit
+def prmt(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """PTX only. Byte i of the result is the one of eight that nibble i of `selector` names, or from 8 on, its sign."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, selector), tl.int32, True, 1)
+
+
+@triton.jit
+def fma_f16x2(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """PTX only. a * b + c, two fp16 values to an instruction."""
+    return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", (a, b, c), tl.float16, True, 2)
+
+
+@triton.jit
+def load_read_only(address: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """PTX only. A load of 4 or 8 bytes from int64 addresses that, unlike `tl.load`, imposes no layout."""
+    if SIZE == 8:
+        WIDE: tl.constexpr = "ld.global.nc.L1::evict_last.b64 $0, [$1];"
+        result = tl.inline_asm_elementwise(WIDE, "=l,l", (address,), tl.int64, True, 1)
+    else:
+        NARROW: tl.constexpr = "ld.global.nc.L1::evict_last.b32 $0, [$1];"
+        result = tl.inline_asm_elementwise(NARROW, "=r,l", (address,), tl.int32, True, 1)
+    return result

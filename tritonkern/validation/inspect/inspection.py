@@ -10,7 +10,7 @@ from tritonkern.engine.memory import Needs
 from tritonkern.engine.plan import FIRST_TOKENS, Drafting, Plan, Stage
 from tritonkern.engine.warmup import model_launches
 from tritonkern.files.model_file import ModelFile
-from tritonkern.mmq.kernel import multiply_tiles
+from tritonkern.mmq.kernel import matmul_kernel, stream_k_matmul_kernel
 from tritonkern.nets.build import build_network
 from tritonkern.nets.reader import Reader
 from tritonkern.ref.formats import format_of
@@ -25,6 +25,7 @@ from tritonkern.validation.matmul_cases import DECODE, PREFILL
 LEAST_MATRIX_SHARE = 0.75
 # The formats of 4, 5, 6 and 8 bits. The others are reported, and have no target for speed.
 TARGET_FORMATS = ("Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
+GEMM_KERNELS = (matmul_kernel, stream_k_matmul_kernel)
 SCAN_KERNELS = ("ssd_scan_kernel", "delta_scan_kernel")
 
 
@@ -52,7 +53,7 @@ def op_samples(props: DeviceProps, everything: bool) -> Iterator[Sample]:
     """The launches of every op, at the sizes of Nemotron-3-Super and Qwen3.5-27B."""
     for case in all_cases(torch.device("meta"), REAL, everything):
         for launch in case.launches(props):
-            supports = case.role.endswith("matmul") and launch.kernel is not multiply_tiles
+            supports = case.role.endswith("matmul") and launch.kernel not in GEMM_KERNELS
             yield Sample(case.label, "matmul-support" if supports else case.role, launch)
 
 
@@ -63,8 +64,10 @@ def model_samples(file: ModelFile, props: DeviceProps) -> Iterator[Sample]:
     stages = [Stage(reader.device, range(0), 1 << 60, Needs(scratch=1), 0)]
     plan = Plan(stages, build_network(reader), [], Drafting("not inspected"), 1, context, min(context, FIRST_TOKENS))
     for launch in model_launches(plan, props):
-        tile = "x".join(str(launch.options[name]) for name in ("TOKENS", "ROWS", "DEPTH") if name in launch.options)
-        yield Sample(f"{file.name}, tile {tile}" if launch.kernel is multiply_tiles else file.name, "model", launch)
+        label = file.name
+        if launch.kernel in GEMM_KERNELS:
+            label += ", tile {0.BLOCK_M}x{0.BLOCK_N}x{0.BLOCK_K}".format(launch.options["TILE"])
+        yield Sample(label, "model", launch)
 
 
 def select(
@@ -81,7 +84,7 @@ def select(
 def _weight_traffic(sample: Sample, code: Code, props: DeviceProps) -> dict[str, Any]:
     """For a matmul: a SIMD's cycles for each byte of weights, and how many it has while memory delivers a byte."""
     options, rates = sample.launch.options, RATES[props.arch]
-    form, weights = format_of(options["LAYOUT"].name), options["ROWS"] * options["DEPTH"]
+    form, weights = format_of(options["LAYOUT"].name), options["TILE"].BLOCK_N * options["TILE"].BLOCK_K
     cycles = options["num_warps"] * (code.matrix_cycles + code.vector_cycles)
     wide_bits = code.weight_loads.get(128, 0) * 128 * options["num_warps"] * props.warp_size
     return {
@@ -94,7 +97,7 @@ def _weight_traffic(sample: Sample, code: Code, props: DeviceProps) -> dict[str,
 
 def missed_targets(row: dict[str, Any], props: DeviceProps) -> list[str]:
     prefill, decode = (row["role"] == role and row["format"] in TARGET_FORMATS for role in (PREFILL, DECODE))
-    few_tokens = decode and row["constants"]["TOKENS"] <= 16  # more tokens may rightly be bound by arithmetic
+    few_tokens = decode and row["constants"]["BLOCK_M"] <= 16  # more tokens may rightly be bound by arithmetic
     missed = {
         "spills": row["spills"] > 0 or row["scratch_bytes"] > 0,
         "lds": row["lds_bytes"] > props.lds_bytes,
@@ -110,6 +113,8 @@ def _row(sample: Sample, props: DeviceProps) -> dict[str, Any]:
     code = read_code(compile_launch(sample.launch, props), props.arch)
     row = {"name": sample.name, "kernel": sample.kernel, "role": sample.role, "format": sample.format}
     constants = {name: value for name, value in sample.launch.options.items() if name != "LAYOUT"}
+    if sample.launch.kernel in GEMM_KERNELS:
+        constants |= constants.pop("TILE")._asdict()
     facts = {**row, **code._asdict(), "matrix_share": code.matrix_share, "constants": constants}
     if sample.role == DECODE:
         facts |= _weight_traffic(sample, code, props)

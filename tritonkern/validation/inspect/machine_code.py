@@ -10,14 +10,14 @@ WEIGHTS_FILE = "reading.py"
 
 
 class Rates(NamedTuple):
-    """Published figures for one card of an architecture. `products` is the multiply-adds of a SIMD in one cycle."""
+    """Published figures for one card of an architecture. `macs` is the multiply-adds of a SIMD in one cycle."""
 
-    props: str
-    products: dict[int, int]  # by the operands' bits
+    card: str
+    macs: dict[int, int]  # by the operands' bits
     vector_cycles: int
     gigahertz: float
     gigabytes_per_second: int
-    unit_lds_bytes: int
+    cu_lds_bytes: int
 
 
 RATES = {
@@ -40,13 +40,13 @@ _KINDS = {
 }
 
 
-class Instruction(NamedTuple):
+class AsmInstruction(NamedTuple):
     name: str
     source_file: str
 
 
 class Code(NamedTuple):
-    """`spills` counts vector registers, and `waves` those that fit a SIMD. The rest is one turn of the main loop.
+    """`spills` counts vector registers, and `waves` those that fit a SIMD. The rest is one iteration of the main loop.
 
     `loads` counts loads by their bits, and `weight_loads` those that fetch packed weights.
     """
@@ -69,13 +69,13 @@ class Code(NamedTuple):
         return self.matrix_cycles / max(self.matrix_cycles + self.vector_cycles, 1)
 
 
-def main_loop(assembly: str) -> list[Instruction]:
+def main_loop(assembly: str) -> list[AsmInstruction]:
     """The deepest loop with matrix instructions, or else the longest loop, or else the whole kernel.
 
     LLVM notes each block's innermost loop in a comment. Depth counts first because a pipelined loop leaves a copy of
-    its last turn in the code around it.
+    its last iteration in the code around it.
     """
-    loops: dict[str | None, list[Instruction]] = defaultdict(list)
+    loops: dict[str | None, list[AsmInstruction]] = defaultdict(list)
     depths: dict[str | None, int] = {None: 0}
     loop, block, source_file = None, None, ""
     for line in assembly.partition(".Lfunc_end")[0].splitlines():
@@ -84,19 +84,19 @@ def main_loop(assembly: str) -> list[Instruction]:
         if note := re.search(r"(?:in Loop: Header=(\w+)|This (?:Inner )?Loop Header:) Depth=(\d+)", line):
             loop = note[1] or block
             depths[loop] = int(note[2])
-        elif place := re.match(r"\s+\.loc\s[^;]*; ([^:]*)", line):
-            source_file = place[1]
+        elif location := re.match(r"\s+\.loc\s[^;]*; ([^:]*)", line):
+            source_file = location[1]
         elif instruction := re.match(r"\s+([a-z]\w+)", line):
-            loops[loop].append(Instruction(instruction[1], source_file))
+            loops[loop].append(AsmInstruction(instruction[1], source_file))
 
     def rank(loop: str | None) -> tuple[int, int, bool, int]:
-        products = sum(bool(_MATRIX.match(each.name)) for each in loops[loop])
-        return depths[loop] if products else -1, products, loop is not None, len(loops[loop])
+        matrix_ops = sum(bool(_MATRIX.match(each.name)) for each in loops[loop])
+        return depths[loop] if matrix_ops else -1, matrix_ops, loop is not None, len(loops[loop])
 
     return loops[max(loops, key=rank)]
 
 
-def _load_widths(instructions: list[Instruction]) -> dict[int, int]:
+def _load_widths(instructions: list[AsmInstruction]) -> dict[int, int]:
     def bits(suffix: str) -> int:
         if words := re.search(r"dword(?:x(\d))?", suffix):
             return 32 * int(words[1] or 1)
@@ -109,7 +109,7 @@ def _load_widths(instructions: list[Instruction]) -> dict[int, int]:
 def matrix_cycles(name: str, rates: Rates) -> int:
     """The issue cycles of a matrix instruction, and 0 for any other."""
     shape = _MATRIX.match(name)
-    return math.prod(map(int, shape.groups()[:3])) // rates.products[int(shape[4])] if shape else 0
+    return math.prod(map(int, shape.groups()[:3])) // rates.macs[int(shape[4])] if shape else 0
 
 
 def _field(kernel: Any, name: str) -> int:
@@ -128,7 +128,7 @@ def read_code(kernel: Any, arch: str) -> Code:
     # The assembler's own figure knows the registers, but not the LDS, which is given at launch.
     waves: float = _field(kernel, "; Occupancy")
     if lds_bytes:
-        waves = min(waves, rates.unit_lds_bytes // lds_bytes * kernel.metadata.num_warps / SIMDS)
+        waves = min(waves, rates.cu_lds_bytes // lds_bytes * kernel.metadata.num_warps / SIMDS)
     return Code(
         vgprs=_field(kernel, ".vgpr_count"),
         sgprs=_field(kernel, ".sgpr_count"),

@@ -11,10 +11,10 @@ from tritonkern.files.model_file import ModelFile
 from tritonkern.mmq.tiles import (
     DECODE_TOKENS,
     TOKEN_BUCKETS,
-    Product,
+    Gemm,
+    compute_dtype_of,
     default_choice,
     key_of,
-    path_of,
     prefers_vendor_gemm,
 )
 from tritonkern.nets.blocks.feed_forward import Mixture
@@ -27,55 +27,55 @@ from tritonkern.runtime.device import DeviceProps
 DRAFT_TOKENS, PROMPT_TOKENS = 4, 4096
 
 
-class Job(NamedTuple):
-    """`product` is what candidates are timed on. `counts` are token counts that use the same entry."""
+class TuningJob(NamedTuple):
+    """`gemm` is what candidates are timed on. `counts` are token counts that use the same entry."""
 
     key: str
     ggml_type: Type
-    product: Product
+    gemm: Gemm
     counts: tuple[int, ...]
 
     @property
     def decoding(self) -> bool:
-        return self.product.tokens <= DECODE_TOKENS
+        return self.gemm.tokens <= DECODE_TOKENS
 
 
-def weight_jobs(props: DeviceProps, ggml_type: Type, product: Product, most_tokens: int) -> Iterator[Job]:
+def weight_jobs(props: DeviceProps, ggml_type: Type, gemm: Gemm, most_tokens: int) -> Iterator[TuningJob]:
     """Decoding first, then from the longest prompts to the shortest."""
-    spans: dict[str, list[int]] = {}
+    counts_by_key: dict[str, list[int]] = {}
     for tokens in (tokens for tokens in TOKEN_BUCKETS if tokens <= max(most_tokens, DECODE_TOKENS)):
-        if product.experts or not prefers_vendor_gemm(props, tokens, product.rows * product.columns):
-            sized = product._replace(tokens=tokens)
+        if gemm.experts or not prefers_vendor_gemm(props, tokens, gemm.n * gemm.k):
+            sized = gemm._repriority(tokens=tokens)
             tile, _ = default_choice(props, sized, None, ggml_type)
-            spans.setdefault(key_of(sized, ggml_type, tile), []).append(tokens)
-    (key, counts), *prefills = spans.items()
-    yield Job(key, ggml_type, product._replace(tokens=DRAFT_TOKENS), tuple(counts))
+            counts_by_key.setdefault(key_of(sized, ggml_type, tile), []).append(tokens)
+    (key, counts), *prefills = counts_by_key.items()
+    yield TuningJob(key, ggml_type, gemm._repriority(tokens=DRAFT_TOKENS), tuple(counts))
     for key, counts in reversed(prefills):
         timed = max((tokens for tokens in counts if tokens <= PROMPT_TOKENS), default=counts[0])
-        yield Job(key, ggml_type, product._replace(tokens=timed), tuple(sorted({counts[0], timed})))
+        yield TuningJob(key, ggml_type, gemm._repriority(tokens=timed), tuple(sorted({counts[0], timed})))
 
 
-def model_jobs(props: DeviceProps, files: list[ModelFile], most_tokens: int = TOKEN_BUCKETS[-1]) -> list[Job]:
+def model_jobs(props: DeviceProps, files: list[ModelFile], most_tokens: int = TOKEN_BUCKETS[-1]) -> list[TuningJob]:
     """The most useful first: the weights that a token reads most of, in decoding and in long prompts."""
-    read: Counter[tuple[Type, Product]] = Counter()
+    read: Counter[tuple[Type, Gemm]] = Counter()
     for file in files:
         network = build_network(Reader(file, torch.device("meta"), torch.bfloat16))
         for block in (layer.block for layer in network.layers):
             for w in weights_of(block):
                 *experts, rows, columns = w.shape
-                top, count = (block.routing.top, experts[0]) if isinstance(block, Mixture) and experts else (1, 0)
-                product = Product(1, top, count, rows, columns, path_of(None, rows))
-                read[w.ggml_type, product] += w.nbytes * top // max(count, 1)
+                top_k, count = (block.routing.top, experts[0]) if isinstance(block, Mixture) and experts else (1, 0)
+                gemm = Gemm(1, top_k, count, rows, columns, compute_dtype_of(None, rows))
+                read[w.ggml_type, gemm] += w.nbytes * top_k // max(count, 1)
         # A prompt needs the logits of its last token only.
-        output = Product(0, 1, 0, network.output.shape[0], network.output.shape[1], "f16")
+        output = Gemm(0, 1, 0, network.output.shape[0], network.output.shape[1], "f16")
         read[network.output.ggml_type, output] += network.output.nbytes
     ranked = [
-        (max(place, 1), rank, job)
-        for rank, ((ggml_type, product), _) in enumerate(read.most_common())
-        if product.path == "f16"
-        for place, job in enumerate(weight_jobs(props, ggml_type, product, most_tokens if product.tokens else 0))
+        (max(priority, 1), rank, job)
+        for rank, ((ggml_type, gemm), _) in enumerate(read.most_common())
+        if gemm.compute_dtype == "f16"
+        for priority, job in enumerate(weight_jobs(props, ggml_type, gemm, most_tokens if gemm.tokens else 0))
     ]
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, TuningJob] = {}
     for *_, job in sorted(ranked, key=lambda each: each[:2]):
         jobs.setdefault(job.key, job)
     return list(jobs.values())

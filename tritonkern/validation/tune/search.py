@@ -8,48 +8,57 @@ from typing import NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from tritonkern.mmq.tiles import STRAND, choose
+from tritonkern.mmq.tiles import SLICE_K, choose
 from tritonkern.runtime.device import device_props
 from tritonkern.runtime.tuning import TILE_FIELDS, Tuned, read_tuning, write_tuning
-from tritonkern.validation.tune.jobs import Job
+from tritonkern.validation.tune.jobs import TuningJob
 from tritonkern.validation.tune.screening import Screen
-from tritonkern.validation.tune.trials import DEFAULT, Trial, Weights
+from tritonkern.validation.tune.trials import DEFAULT, Trial, TrialWeights
 
 # A smaller gain may be noise. A winner may be this much slower at the other token counts that it serves.
 LEAST_GAIN, MOST_LOSS = 1.03, 1.1
 FINALISTS = 2
-MOST_SUMS = 256  # in a thread's registers
+MAX_ACCUMULATORS = 256  # in a thread's registers
 
 
 def _starting_point(trial: Trial, start: Tuned) -> Tuned:
     """With every field spelled out that the job may change."""
     tile, split = trial.choice(start)
     fields = {name: getattr(tile, name) for name in TILE_FIELDS}
-    if trial.product.experts or trial.weights.job.decoding:
-        del fields["tokens"]
-    return Tuned(fields, split.parts or int(split.programs == trial.props.num_cus * tile.resident))
+    if trial.gemm.experts or trial.weights.job.decoding:
+        del fields["block_m"]
+    return Tuned(fields, split.split_k or int(split.stream_k_programs == trial.props.num_cus * tile.occupancy))
 
 
 def neighbours(trial: Trial, around: Tuned) -> list[Tuned]:
     """One change each: a size halved or doubled, alone or with the warps that share it, a stage, or the split."""
     tile, decoding = around.tile, trial.weights.job.decoding
-    scaled = [("rows",), ("depth",), ("tokens",), ("warps",), ("rows", "warps"), ("tokens", "warps")]
-    if tile["slices"]:
-        scaled = [("rows",), ("depth",), ("slices", "warps"), ("slices", "warps", "depth")]
+    scaled = [
+        ("block_n",),
+        ("block_k",),
+        ("block_m",),
+        ("num_warps",),
+        ("block_n", "num_warps"),
+        ("block_m", "num_warps"),
+    ]
+    if tile["sliced_k"]:
+        scaled = [("block_n",), ("block_k",), ("sliced_k", "num_warps"), ("sliced_k", "num_warps", "block_k")]
     changes = [
         {name: int(tile[name] * factor) for name in names}
         for names in scaled
         for factor in (0.5, 2)
         if tile.keys() >= set(names)
     ]
-    stepped = ("stages", "resident") if around.split == 1 else ("stages",)
+    stepped = ("num_stages", "occupancy") if around.split == 1 else ("num_stages",)
     changes += [{name: tile[name] + step} for name in stepped for step in (-1, 1)]
-    if not tile["slices"]:
-        changes.append({"run": 1 if tile["run"] > 1 else 16})
+    if not tile["sliced_k"]:
+        changes.append({"row_run": 1 if tile["row_run"] > 1 else 16})
     if decoding:
-        sliced = {"slices": 4, "warps": 4, "depth": 4 * STRAND, "rows": 32, "run": 16}
-        changes.append({"slices": 0, "warps": 4, "depth": STRAND, "rows": 64} if tile["slices"] else sliced)
-    # Stream-k shares tiles by their number, so when decoding only parts are sure to be batch-invariant.
+        sliced = {"sliced_k": 4, "num_warps": 4, "block_k": 4 * SLICE_K, "block_n": 32, "row_run": 16}
+        changes.append(
+            {"sliced_k": 0, "num_warps": 4, "block_k": SLICE_K, "block_n": 64} if tile["sliced_k"] else sliced
+        )
+    # Stream-K depends on the number of tiles, so in decoding only split-K is sure to be batch-invariant.
     splits = (0, 2, 3, 4, 8) if decoding else (0, 1)
     near = [Tuned(tile | change, around.split) for change in changes] + [Tuned(tile, split) for split in splits]
     return [each for each in near if each != around and _is_sound(trial, each)]
@@ -59,15 +68,15 @@ def _is_sound(trial: Trial, candidate: Tuned) -> bool:
     if any(value not in TILE_FIELDS[name] for name, value in candidate.tile.items()):
         return False
     tile, _ = trial.choice(candidate)
-    sums = tile.tokens * tile.rows * max(tile.slices, 1) // (tile.warps * trial.props.warp_size)
-    steps = trial.product.columns // tile.depth
-    return sums <= MOST_SUMS and tile.depth >= tile.slices * STRAND and steps >= candidate.split
+    accumulators = tile.block_m * tile.block_n * max(tile.sliced_k, 1) // (tile.num_warps * trial.props.warp_size)
+    steps = trial.gemm.k // tile.block_k
+    return accumulators <= MAX_ACCUMULATORS and tile.block_k >= tile.sliced_k * SLICE_K and steps >= candidate.split
 
 
-class Outcome(NamedTuple):
+class SearchOutcome(NamedTuple):
     """`tried` candidates were timed; `unusable` ones did not compile or fit, and `wrong` ones gave another result."""
 
-    job: Job
+    job: TuningJob
     tuned: Tuned
     default_seconds: float
     tried: int
@@ -78,16 +87,18 @@ class Outcome(NamedTuple):
 class _Search:
     """One job. `pause` is called between candidates, and may raise to end it."""
 
-    def __init__(self, job: Job, device: torch.device, screen: Screen | None, pause: Callable[[], object]) -> None:
+    def __init__(
+        self, job: TuningJob, device: torch.device, screen: Screen | None, pause: Callable[[], object]
+    ) -> None:
         self.job, self.screen, self.pause = job, screen, pause
-        self.weights = Weights(job, device)
+        self.weights = TrialWeights(job, device)
         self.seen: list[Tuned] = []
         self.timed: list[tuple[float, Tuned]] = []
         self.unusable = self.wrong = 0
 
-    def run(self, start: Tuned, deadline: float) -> Outcome:
+    def run(self, start: Tuned, deadline: float) -> SearchOutcome:
         """`start` is where an unfinished search got to."""
-        trial = Trial(self.weights, self.job.product.tokens)
+        trial = Trial(self.weights, self.job.gemm.tokens)
         best, best_seconds = _starting_point(trial, start), math.inf
         candidates = [best, *neighbours(trial, best)]
         while True:
@@ -106,7 +117,7 @@ class _Search:
                 winner = finalist._replace(gain=round(gain, 3))
                 break
         counts = len(self.timed), self.unusable, self.wrong
-        return Outcome(self.job, winner._replace(finished=not candidates), default_seconds, *counts)
+        return SearchOutcome(self.job, winner._replace(finished=not candidates), default_seconds, *counts)
 
     def _usable(self, pairs: list[tuple[Trial, Tuned]]) -> list[bool]:
         if self.screen is None:
@@ -144,8 +155,8 @@ class _Search:
         if self.job.decoding and not self._is_batch_invariant(trials, candidate):
             self.wrong += 1
             return None
-        gains = {trial.product.tokens: trial.gain(candidate) for trial in trials}
-        gain = gains[self.job.product.tokens]
+        gains = {trial.gemm.tokens: trial.gain(candidate) for trial in trials}
+        gain = gains[self.job.gemm.tokens]
         return gain if gain >= LEAST_GAIN and min(gains.values()) * MOST_LOSS >= 1 else None
 
     def _is_batch_invariant(self, trials: list[Trial], candidate: Tuned) -> bool:
@@ -153,19 +164,21 @@ class _Search:
         return all(torch.equal(each, largest[: len(each)]) for each in smaller)
 
 
-def pending(jobs: list[Job], device: torch.device) -> list[Job]:
+def pending(jobs: list[TuningJob], device: torch.device) -> list[TuningJob]:
     """A job that was begun and not finished goes last, so one that crashes the driver cannot hold up the others."""
     entries = read_tuning(device_props(device))
     unfinished = [job for job in jobs if not entries.get(job.key, DEFAULT).finished]
     return sorted(unfinished, key=lambda job: job.key in entries)
 
 
-def tune(jobs: list[Job], device: torch.device, budget: float, pause: Callable[[], object]) -> Iterator[Outcome]:
+def tune(
+    jobs: list[TuningJob], device: torch.device, budget: float, pause: Callable[[], object]
+) -> Iterator[SearchOutcome]:
     """Store each job's result as it comes. After `budget` seconds, the round in hand is the last."""
     props, deadline = device_props(device), time.monotonic() + budget
     screen = Screen(props) if device.type == "cuda" else None
 
-    def store(job: Job, tuned: Tuned) -> None:
+    def store(job: TuningJob, tuned: Tuned) -> None:
         write_tuning(props, {job.key: tuned})
         choose.cache_clear()
 

@@ -1,4 +1,4 @@
-"""Runs one weight's product with any tile: for its launches, its result and its time."""
+"""Runs one weight's GEMM with any tile: for its launches, its result and its time."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tritonkern.mmq.kernel import multiply
+from tritonkern.mmq.kernel import launch_matmul
 from tritonkern.mmq.prologue import Rows, prepare
 from tritonkern.mmq.routing import Routes, route
 from tritonkern.mmq.schedule import Split
@@ -23,9 +23,9 @@ from tritonkern.synthetic.weights import random_blocks
 from tritonkern.timing.block_check import CheckError
 from tritonkern.timing.clocks import seconds
 from tritonkern.validation.cases import Inputs
-from tritonkern.validation.tune.jobs import Job
+from tritonkern.validation.tune.jobs import TuningJob
 
-# Timed calls take turns over this many bytes of weights, so that they come from memory and not from a cache.
+# Timed calls rotate over this many bytes of weights, so that they come from memory and not from a cache.
 ROTATED_BYTES, MOST_CALLS = 256 << 20, 32
 # A GPU's clocks fall while kernels compile, so a timing lasts this long, and its best replay counts.
 LEAST_SECONDS, LEAST_REPLAYS = 0.03, 3
@@ -34,49 +34,49 @@ DISTINCT_EXPERTS, SAMPLED_TOKENS, SAMPLED_ROWS = 7, 2, 256
 DEFAULT = Tuned({})
 
 
-class Weights:
+class TrialWeights:
     """A job's random weight, as blocks for the reference and as packed `copies` for the kernel."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        product, self.job, self.device = job.product, job, device
-        distinct = (min(product.experts, DISTINCT_EXPERTS),) if product.experts else ()
-        blocks = random_blocks(job.ggml_type, (*distinct, product.rows, product.columns), device)
+    def __init__(self, job: TuningJob, device: torch.device) -> None:
+        gemm, self.job, self.device = job.gemm, job, device
+        distinct = (min(gemm.experts, DISTINCT_EXPERTS),) if gemm.experts else ()
+        blocks = random_blocks(job.ggml_type, (*distinct, gemm.n, gemm.k), device)
         data, self.last_rows = pack(blocks, format_of(job.ggml_type), device), blocks[..., -SAMPLED_ROWS:, :].clone()
-        if product.experts:
-            data = data[torch.arange(product.experts, device=device) % DISTINCT_EXPERTS]
+        if gemm.experts:
+            data = data[torch.arange(gemm.experts, device=device) % DISTINCT_EXPERTS]
         copies = min(ceil_div(ROTATED_BYTES, data.nbytes), MOST_CALLS) if device.type == "cuda" else 1
         self.copies = [data, *(data.clone() for _ in range(copies - 1))]
 
 
 class Trial:
-    """A product of `tokens` tokens. The first token's input and experts are the same for every count."""
+    """A GEMM of `tokens` tokens. The first token's input and experts are the same for every count."""
 
-    def __init__(self, weights: Weights, tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(self, weights: TrialWeights, tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         job, device = weights.job, weights.device
-        self.weights, self.props, self.product = weights, device_props(device), job.product._replace(tokens=tokens)
-        self.default = default_choice(self.props, self.product, None, job.ggml_type)
-        inputs, most, experts = Inputs(device), max(job.counts), self.product.experts
-        self.x = inputs.halves(most, self.product.columns)[:tokens]
+        self.weights, self.props, self.gemm = weights, device_props(device), job.gemm._replace(tokens=tokens)
+        self.default = default_choice(self.props, self.gemm, None, job.ggml_type)
+        inputs, most, experts = Inputs(device), max(job.counts), self.gemm.experts
+        self.x = inputs.halves(most, self.gemm.k)[:tokens]
         self.operand = prepare(Rows(self.x, None), self.props, "f16")
         self.calls = 1 if device.type != "cuda" else MOST_CALLS if job.decoding else max(len(weights.copies) // 4, 2)
         self.ids = None
         self.routes: Sequence[Routes | None] = [None]
         if experts:
-            ids = [inputs.floats(most, experts)[:tokens].topk(self.product.top).indices for _ in range(self.calls)]
+            ids = [inputs.floats(most, experts)[:tokens].topk(self.gemm.top_k).indices for _ in range(self.calls)]
             self.ids, self.routes = (
                 ids[0],
-                [route(self.props, each.int(), experts, self.default[0].tokens) for each in ids],
+                [route(self.props, each.int(), experts, self.default[0].block_m) for each in ids],
             )
-        self.out = self.x.new_empty((tokens * self.product.top, self.product.rows), dtype=dtype)
+        self.out = self.x.new_empty((tokens * self.gemm.top_k, self.gemm.n), dtype=dtype)
         self._expected: Tensor | None = None
 
     def choice(self, candidate: Tuned) -> tuple[Tile, Split]:
-        return with_tuning(self.props, self.product, self.default[0], candidate) if candidate.tile else self.default
+        return with_tuning(self.props, self.gemm, self.default[0], candidate) if candidate.tile else self.default
 
-    def _call(self, candidate: Tuned, turn: int = 0) -> None:
+    def _call(self, candidate: Tuned, call: int = 0) -> None:
         copies, ggml_type = self.weights.copies, int(self.weights.job.ggml_type)
-        data, routes = copies[turn % len(copies)], self.routes[turn % len(self.routes)]
-        multiply(self.props, self.operand, data, ggml_type, self.out, *self.choice(candidate), routes)
+        data, routes = copies[call % len(copies)], self.routes[call % len(self.routes)]
+        launch_matmul(self.props, self.operand, data, ggml_type, self.out, *self.choice(candidate), routes)
 
     def launches(self, candidate: Tuned) -> list[Launch]:
         with recording(self.props) as launches:
@@ -93,8 +93,8 @@ class Trial:
         """Every element must be the default tile's, to within the rounding of the output. Outputs are about 1."""
         if self._expected is None:
             self._expected = self._checked_default().clone()
-        pieces = zip(self.result(candidate).split(2048), self._expected.split(2048), strict=True)
-        close = [torch.isclose(out.float(), expected.float(), rtol=2**-7, atol=1e-3).all() for out, expected in pieces]
+        pairs = zip(self.result(candidate).split(2048), self._expected.split(2048), strict=True)
+        close = [torch.isclose(out.float(), expected.float(), rtol=2**-7, atol=1e-3).all() for out, expected in pairs]
         return bool(torch.stack(close).all())
 
     def _checked_default(self) -> Tensor:
@@ -128,5 +128,5 @@ class Trial:
         return min(before, after) / own
 
     def _calls(self, candidate: Tuned) -> None:
-        for turn in range(self.calls):
-            self._call(candidate, turn)
+        for call in range(self.calls):
+            self._call(candidate, call)
