@@ -17,7 +17,7 @@ import torch
 import triton
 from tqdm import tqdm
 
-from bench.operations import products, recurrences, shapes
+from bench.operations import matmuls, recurrences, shapes
 from bench.operations.measuring import Ceilings, OpBenchmark, graph_seconds, measure_ceilings, plain_seconds
 from bench.peers.ggml import Ggml
 from tritonkern.runtime.compiling import load_ahead
@@ -32,8 +32,8 @@ from tritonkern.tools.options import add_device, positive, say
 FORMAT_VERSION = 1
 RESULTS = json_kind("result of ops.py", lambda fields: fields.keys() >= {"version", "ceilings", "rows"})
 OPS: dict[str, Callable[[argparse.Namespace, Ggml | None], Iterator[OpBenchmark]]] = {
-    "dense": products.dense,
-    "moe": products.moe,
+    "dense": matmuls.dense,
+    "moe": matmuls.moe,
     **{name: partial(recurrences.cases, name) for name in recurrences.OPS},
 }
 Row = dict[str, Any]

@@ -37,19 +37,22 @@ def folder(tmp_path, monkeypatch):
     choose.cache_clear()
 
 
-@pytest.fixture
-def marked_wins(monkeypatch):
+class MarkedWins(trials.Trial):
+    def seconds(self, candidate):
+        return 1.0 if candidate.tile.get("occupancy") == 7 else 2.0
+
+
+def marked(trial, around):
     """The one candidate is the default tile, marked by an `occupancy` of 7, so that nothing more is compiled."""
-    monkeypatch.setattr(trials.Trial, "seconds", lambda trial, each: 1.0 if each.tile.get("occupancy") == 7 else 2.0)
-    monkeypatch.setattr(search, "neighbours", lambda trial, at: [Tuned(at.tile | {"occupancy": 7}, at.split)])
+    return [Tuned(around.tile | {"occupancy": 7}, around.split)]
 
 
 def jobs_of(device, gemm):
     return list(weight_jobs(device_props(device), Type.Q4_0, gemm, 128))
 
 
-def tune(job, device, budget=600):
-    (outcome,) = search.tune([job], device, budget, lambda: None)
+def tune(job, device, trial=MarkedWins, neighbours=marked, budget=600):
+    (outcome,) = search.tune([job], device, budget, lambda: None, search.Strategy(trial, neighbours))
     return outcome
 
 
@@ -68,11 +71,11 @@ def test_each_length_of_a_model_has_a_job():
 @pytest.mark.parametrize("index", [0, 1], ids=["decode", "prefill"])
 def test_every_neighbour_of_the_default_is_right(device, index):
     job = jobs_of(device, ROUTED._replace(k=1024 if index == 0 else 128))[index]
-    outcome = tune(job._replace(counts=(job.gemm.tokens,)), device, budget=0)
+    outcome = tune(job._replace(counts=(job.gemm.tokens,)), device, trials.Trial, search.neighbours, budget=0)
     assert outcome.wrong == 0 and outcome.tried >= 6 and "block_m" not in outcome.tuned.tile
 
 
-def test_the_winner_is_stored_and_chosen(device, marked_wins):
+def test_the_winner_is_stored_and_chosen(device):
     job = jobs_of(device, DENSE)[0]._replace(counts=(1, 4, 64))
     outcome = tune(job, device)
     assert (outcome.tuned.gain, outcome.tuned.finished) == (2, True)
@@ -93,44 +96,46 @@ def test_the_ops_use_the_tuning_file(experts):
     assert launches[-1].options["TILE"].NUM_STAGES == 5
 
 
-def skips_rows(out, run):
-    run(out[:-1])
+def skips_rows(out, before):
+    out[-1] = before[-1]
 
 
-def loses_a_sum(out, run):
-    run(out)
+def loses_a_sum(out, before):
     out[-1, -1] += 0.05
 
 
-def depends_on_the_batch(out, run):
-    run(out)
+def depends_on_the_batch(out, before):
     out.view(torch.int16)[0, 0] ^= len(out) == 64
 
 
 @pytest.mark.parametrize("fault", [skips_rows, loses_a_sum, depends_on_the_batch])
-def test_a_fast_candidate_that_is_wrong_is_rejected(device, marked_wins, monkeypatch, fault):
-    launch_matmul = trials.launch_matmul
+def test_a_fast_candidate_that_is_wrong_is_rejected(device, fault):
+    class Faulty(MarkedWins):
+        def run(self, candidate, call=0):
+            before = self.out.clone()
+            super().run(candidate, call)
+            if candidate.tile.get("occupancy") == 7:
+                fault(self.out, before)
 
-    def faulty(props, x, data, ggml_type, out, tile, *rest):
-        def run(into):
-            launch_matmul(props, x._replace(values=x.values[: len(into)]), data, ggml_type, into, tile, *rest)
-
-        fault(out, run) if tile.occupancy == 7 else run(out)
-
-    monkeypatch.setattr(trials, "launch_matmul", faulty)
-    outcome = tune(jobs_of(device, DENSE)[0]._replace(counts=(4, 64)), device)
+    outcome = tune(jobs_of(device, DENSE)[0]._replace(counts=(4, 64)), device, Faulty)
     assert (outcome.wrong, outcome.tuned.tile, outcome.tuned.finished) == (1, {}, True)
 
 
-def test_a_winner_must_not_lose_at_another_count(device, marked_wins, monkeypatch):
-    monkeypatch.setattr(trials.Trial, "gain", lambda trial, each: 0.8 if trial.gemm.tokens == 1 else 2.0)
-    assert tune(jobs_of(device, DENSE)[0]._replace(counts=(1, 4)), device).tuned.tile == {}
+def test_a_winner_must_not_lose_at_another_count(device):
+    class SlowAlone(MarkedWins):
+        def gain(self, candidate):
+            return 0.8 if self.gemm.tokens == 1 else 2.0
+
+    assert tune(jobs_of(device, DENSE)[0]._replace(counts=(1, 4)), device, SlowAlone).tuned.tile == {}
 
 
-def test_a_wrong_default_stops_the_search(device, marked_wins, monkeypatch):
-    monkeypatch.setattr(trials, "launch_matmul", lambda props, x, data, ggml_type, out, *_: out.zero_())
+def test_a_wrong_default_stops_the_search(device):
+    class Zeros(MarkedWins):
+        def run(self, candidate, call=0):
+            self.out.zero_()
+
     with pytest.raises(CheckError, match="default tile for Q4_0 64x128 decode is wrong"):
-        tune(jobs_of(device, DENSE)[0], device)
+        tune(jobs_of(device, DENSE)[0], device, Zeros)
 
 
 def test_the_command_keeps_to_its_budget_and_resumes(device, folder, monkeypatch, capsys):

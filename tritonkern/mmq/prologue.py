@@ -15,6 +15,7 @@ from tritonkern.mmq.integer import MEANS, MEANS_K, Q8Blocks, store_q8
 from tritonkern.mmq.tiles import VENDOR_TOKENS, prefers_vendor_gemm
 from tritonkern.quant.layout import CHUNK
 from tritonkern.runtime.device import DeviceProps
+from tritonkern.runtime.internals import constant_result
 from tritonkern.runtime.lang.common import downcast, exponent_of, power_of_two
 from tritonkern.runtime.lang.nvidia import pdl_wait
 from tritonkern.runtime.launch import ceil_div, ceil_pow2, launch, props_at
@@ -40,13 +41,9 @@ class Rows(NamedTuple):
         return self.values if self.scales is None else self.values * self.scales[:, None]
 
 
+@constant_result  # torch.compile cannot trace the look-up of a device
 def _uses_vendor_gemm(device: torch.device) -> bool:
     return prefers_vendor_gemm(props_at(device), VENDOR_TOKENS)
-
-
-# torch.compile cannot trace the choice of a card. This is what torch.compiler.assume_constant_result sets; calling that
-# would import the compiler, which takes a second.
-_uses_vendor_gemm._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:

@@ -84,13 +84,28 @@ class SearchOutcome(NamedTuple):
     wrong: int
 
 
+class Strategy(NamedTuple):
+    """How a search measures a candidate, and which ones it tries next."""
+
+    trial: type[Trial] = Trial
+    neighbours: Callable[[Trial, Tuned], list[Tuned]] = neighbours
+
+
+_MEASURING = Strategy()
+
+
 class _Search:
     """One job. `pause` is called between candidates, and may raise to end it."""
 
     def __init__(
-        self, job: TuningJob, device: torch.device, screen: Screen | None, pause: Callable[[], object]
+        self,
+        job: TuningJob,
+        device: torch.device,
+        screen: Screen | None,
+        pause: Callable[[], object],
+        strategy: Strategy,
     ) -> None:
-        self.job, self.screen, self.pause = job, screen, pause
+        self.job, self.screen, self.pause, self.strategy = job, screen, pause, strategy
         self.weights = TrialWeights(job, device)
         self.seen: list[Tuned] = []
         self.timed: list[tuple[float, Tuned]] = []
@@ -98,15 +113,15 @@ class _Search:
 
     def run(self, start: Tuned, deadline: float) -> SearchOutcome:
         """`start` is where an unfinished search got to."""
-        trial = Trial(self.weights, self.job.gemm.tokens)
+        trial = self.strategy.trial(self.weights, self.job.gemm.tokens)
         best, best_seconds = _starting_point(trial, start), math.inf
-        candidates = [best, *neighbours(trial, best)]
+        candidates = [best, *self.strategy.neighbours(trial, best)]
         while True:
             self._try(trial, candidates)
             self.timed.sort(key=lambda each: each[0])
             if self.timed and self.timed[0][0] * LEAST_GAIN <= best_seconds:
                 best_seconds, best = self.timed[0]
-            candidates = [each for each in neighbours(trial, best) if each not in self.seen]
+            candidates = [each for each in self.strategy.neighbours(trial, best) if each not in self.seen]
             if not candidates or time.monotonic() > deadline:
                 break
         trial.is_right(DEFAULT)  # raises if the reference disagrees
@@ -145,8 +160,8 @@ class _Search:
 
     def _confirm(self, candidate: Tuned) -> float | None:
         """Its gain, timed afresh, if it is right and not slow at every count that it would serve."""
-        trials = [Trial(self.weights, tokens) for tokens in self.job.counts]
-        logits = Trial(self.weights, self.job.counts[0], torch.float32)
+        trials = [self.strategy.trial(self.weights, tokens) for tokens in self.job.counts]
+        logits = self.strategy.trial(self.weights, self.job.counts[0], torch.float32)
         if not all(self._usable([(trial, candidate) for trial in (*trials, logits)])):
             self.unusable += 1
             return None
@@ -172,7 +187,11 @@ def pending(jobs: list[TuningJob], device: torch.device) -> list[TuningJob]:
 
 
 def tune(
-    jobs: list[TuningJob], device: torch.device, budget: float, pause: Callable[[], object]
+    jobs: list[TuningJob],
+    device: torch.device,
+    budget: float,
+    pause: Callable[[], object],
+    strategy: Strategy = _MEASURING,
 ) -> Iterator[SearchOutcome]:
     """Store each job's result as it comes. After `budget` seconds, the round in hand is the last."""
     props, deadline = device_props(device), time.monotonic() + budget
@@ -186,7 +205,7 @@ def tune(
         pause()
         start = read_tuning(props).get(job.key, DEFAULT)
         store(job, start)
-        outcome = _Search(job, device, screen, pause).run(start, deadline)
+        outcome = _Search(job, device, screen, pause, strategy).run(start, deadline)
         store(job, outcome.tuned)
         yield outcome
         if time.monotonic() > deadline:

@@ -73,20 +73,21 @@ class Trial:
     def choice(self, candidate: Tuned) -> tuple[Tile, Split]:
         return with_tuning(self.props, self.gemm, self.default[0], candidate) if candidate.tile else self.default
 
-    def _call(self, candidate: Tuned, call: int = 0) -> None:
+    def run(self, candidate: Tuned, call: int = 0) -> None:
+        """Launch it once. Each `call` has another copy of the weight, and other routes."""
         copies, ggml_type = self.weights.copies, int(self.weights.job.ggml_type)
         data, routes = copies[call % len(copies)], self.routes[call % len(self.routes)]
         launch_matmul(self.props, self.operand, data, ggml_type, self.out, *self.choice(candidate), routes)
 
     def launches(self, candidate: Tuned) -> list[Launch]:
         with recording(self.props) as launches:
-            self._call(candidate)
+            self.run(candidate)
         return launches
 
     def result(self, candidate: Tuned) -> Tensor:
         """It lasts until the next call. What the candidate does not write is NaN."""
         self.out.fill_(torch.nan)
-        self._call(candidate)
+        self.run(candidate)
         return self.out
 
     def is_right(self, candidate: Tuned) -> bool:
@@ -129,4 +130,4 @@ class Trial:
 
     def _calls(self, candidate: Tuned) -> None:
         for call in range(self.calls):
-            self._call(candidate, call)
+            self.run(candidate, call)
