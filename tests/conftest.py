@@ -107,3 +107,16 @@ def _poisoning(allocate):
         return fresh
 
     return poison
+
+
+@pytest.fixture
+def host_memory(monkeypatch, tmp_path):
+    """`host_memory(nbytes)` makes that much free on the CPU and the meta device, through a /proc of the test's own."""
+    from tritonkern.runtime import discovery
+
+    def set_free(nbytes):
+        (tmp_path / "proc").mkdir(exist_ok=True)
+        (tmp_path / "proc/meminfo").write_text(f"MemAvailable: {nbytes >> 10} kB\n")
+        monkeypatch.setattr(discovery, "ROOT", tmp_path)
+
+    return set_free

@@ -117,9 +117,9 @@ def assert_logits_agree(out, expected, model):
     Experts that nearly tie may swap there and spoil a few rows, so a model with experts has no limit for its worst.
     """
     errors = (out.cpu() - expected.cpu()).norm(dim=-1) / expected.cpu().norm(dim=-1)
-    network = model.runner.network
-    tolerance, is_16_bit = TOLERANCES["block"][network.dtype], network.dtype != torch.float32
+    decoder = model.runner.decoder
+    tolerance, is_16_bit = TOLERANCES["block"][decoder.dtype], decoder.dtype != torch.float32
     assert errors.isfinite().all()
     assert errors.median() < tolerance, errors.median()
-    if not (is_16_bit and any(isinstance(layer.block, Mixture) for layer in network.layers)):
+    if not (is_16_bit and any(isinstance(layer.block, Mixture) for layer in decoder.layers)):
         assert errors.max() < tolerance * (TOKEN_ALLOWANCE if is_16_bit else 1), errors.max()

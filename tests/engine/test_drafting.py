@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.models import TOKENS, assert_logits_agree, edited, floats, load_quickly, resized, smallest_qwen
-from tritonkern.cache.slots import Recurrent, Room
+from tritonkern.cache.states import CacheShape, RecurrentState
 from tritonkern.engine import plan
+from tritonkern.engine.decode_step import Drafter
 from tritonkern.engine.generation import Options
-from tritonkern.engine.rounds import Drafter
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.model.loading import plan_load
 from tritonkern.model.model import Model
@@ -29,7 +30,7 @@ FILES = {
 def load_ahead(file, device, **options):
     """The host runs a round ahead on the CPU too."""
     model = load_quickly(file, device, **{"mtp": True, "context": 48, **options})
-    model.rounds.lookahead = 1
+    model.steps.lookahead = 1
     return model
 
 
@@ -109,8 +110,8 @@ def test_a_stop_token_or_a_limit_inside_an_accepted_run(model):
 
 def test_drafts_past_the_cache_and_the_context(model):
     (reply,) = plain_replies(model, [TOKENS[:30]], 99)
-    small = Model(model.name, Runner(model.runner.network, replace(model.runner.plan, first_capacity=8)), None)
-    small.rounds.lookahead = 1
+    small = Model(model.name, Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), None)
+    small.steps.lookahead = 1
     result = drafted(small, TOKENS[:30], reply, 0.9, 99, draft_length=7)
     assert (result.tokens, len(reply), result.finish_reason) == (reply, 19, "context")
 
@@ -119,15 +120,15 @@ def test_drafts_past_the_cache_and_the_context(model):
 @pytest.mark.parametrize("name", FILES)
 def test_two_accepted_drafts_then_a_step_with_none(device, name):
     model = load_ahead(FILES[name](), device)
-    plain, rounds = without_mtp(model), model.rounds
+    plain, steps = without_mtp(model), model.steps
     reply = plain.generate(PROMPT, 6, stop_tokens=()).tokens
     drafter = ScriptedDrafter(model, [PROMPT], [[*reply[:3], reply[3] ^ 1]], 1.0)
     drafter.begin(0, 0)
-    rounds.begin(Options(), ())
-    rounds.start(0, model.runner.prefill(torch.tensor(PROMPT, device=device)), 99, rounds.positions[0].clone())
-    kept = [rounds.run(1, drafts, drafter)[0, 1, :4].tolist() for drafts in (3, 0, 0)]
+    steps.begin(Options(), ())
+    steps.start(0, model.runner.prefill(torch.tensor(PROMPT, device=device)), 99, steps.positions[0].clone())
+    kept = [steps.run(1, drafts, drafter)[0, 1, :4].tolist() for drafts in (3, 0, 0)]
     assert kept == [[*reply[1:4], -1], [reply[4], -1, -1, -1], [reply[5], -1, -1, -1]]
-    for ours, theirs in zip(*(each.runner.cache.states[0].summaries() for each in (model, plain)), strict=True):
+    for ours, theirs in zip(*(each.runner.cache.states[0].recurrent_states() for each in (model, plain)), strict=True):
         assert relative_error(ours, theirs) <= (0 if device.type == "cuda" else TOLERANCES["scan"][torch.float32])
 
 
@@ -149,7 +150,7 @@ def test_an_unlikely_token_ends_a_draft(device):
 
 def test_a_failed_request_leaves_nothing_behind(model):
     class Failing(Drafter):
-        def draft(self, rounds, batch, length):
+        def draft(self, steps, batch, length):
             raise KeyboardInterrupt
 
     expected = plain_replies(model, [PROMPT], 6)
@@ -162,15 +163,15 @@ def test_a_failed_request_leaves_nothing_behind(model):
 
 
 @pytest.mark.parametrize("preset", ["qwen-27b", "nemotron-super"])
-def test_rollback_of_three_drafts_takes_a_quarter_of_a_state(monkeypatch, preset):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 << 30)
-    cache = plan.make_plan(synthetic_model(preset, 4), torch.device("meta")).outline.new_cache(Room(1, 0, 3))
-    pools = [pool for state in cache.states if isinstance(state, Recurrent) for pool in (state.window, state.scan)]
+def test_rollback_of_three_drafts_takes_a_quarter_of_a_state(host_memory, preset):
+    host_memory(64 << 30)
+    cache = make_plan(synthetic_model(preset, 4), torch.device("meta")).meta_model.new_cache(CacheShape(1, 0, 3))
+    pools = [pool for state in cache.states if isinstance(state, RecurrentState) for pool in (state.window, state.scan)]
     assert 0 < 4 * sum(pool.record.nbytes for pool in pools) <= sum(pool.states.nbytes for pool in pools)
 
 
 def drafting(file, device="meta", **options):
-    return plan.make_plan(file, torch.device(device), **{"mtp": None, **options}).drafting
+    return make_plan(file, torch.device(device), **{"mtp": None, **options}).drafting
 
 
 def test_when_the_head_is_used(monkeypatch):
@@ -185,12 +186,12 @@ def test_when_the_head_is_used(monkeypatch):
     assert drafting(file, mtp=True).file is file
 
 
-def test_a_head_that_does_not_fit_is_left_out(monkeypatch):
+def test_a_head_that_does_not_fit_is_left_out(host_memory):
     file = synthetic_model("qwen-27b")
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 << 30)
-    made = plan.make_plan(file, torch.device("meta"), 4096)
-    needed = (64 << 30) - made.stages[0].room + max(tensor.nbytes for tensor in made.tensors)
-    monkeypatch.setattr(plan, "free_bytes", lambda device: needed)
+    host_memory(64 << 30)
+    made = make_plan(file, torch.device("meta"), 4096)
+    needed = (64 << 30) - made.stages[0].cache_shape + max(tensor.nbytes for tensor in made.tensors)
+    host_memory(needed)
     assert "with its MTP head needs" in drafting(file, context=4096).note
     with pytest.raises(TooLargeError, match="with its MTP head"):
         drafting(file, context=4096, mtp=True)
@@ -229,8 +230,8 @@ def test_a_head_in_its_own_file(device, tmp_path):
     for model in models:
         model.generate(PROMPT, 2, draft_length=3, stop_tokens=())
     assert models[0].drafter == "the MTP head in head.gguf"
-    assert models[0].rounds.drafts.any()
-    assert torch.equal(models[0].rounds.drafts, models[1].rounds.drafts)
+    assert models[0].steps.drafts.any()
+    assert torch.equal(models[0].steps.drafts, models[1].steps.drafts)
     for other, message in [
         (trunk, "has no MTP head"),
         (synthetic_model("qwen-27b", 1), "a width of 5120, not 256"),

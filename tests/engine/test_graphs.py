@@ -66,8 +66,8 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
         [TOKENS[first : first + length] for first, length in enumerate((1, 16, 17, 35))],
     )
     prompts = [[token % 300 for token in prompt] for prompt in prompts]
-    model.runner.graphs, model.runner.padded_lengths, model.rounds.lookahead = Tapes(), PADDED_LENGTHS, 1
-    prepare_graphs(model.rounds, lambda actions, _: actions)
+    model.runner.graphs, model.runner.padded_lengths, model.steps.lookahead = Tapes(), PADDED_LENGTHS, 1
+    prepare_graphs(model.steps, lambda actions, _: actions)
     captures = model.runner.graphs.captures
     for options in ({}, {"temperature": 2.0, "seed": 1}, {"temperature": 0.7, "top_p": 0.5, "seed": 2}):
         expected = [each.tokens for each in plain.generate_batch(prompts, 12, stop_tokens={3, 4, 5}, **options)]
@@ -81,7 +81,7 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
 @pytest.mark.usefixtures("references")
 def test_no_graph_outlives_the_cache_that_it_reads():
     plain, prompt = load_quickly(smallest_qwen(), "cpu", context=44), [token % 300 for token in TOKENS[:12]]
-    runner = Runner(plain.runner.network, replace(plain.runner.plan, first_capacity=8))
+    runner = Runner(plain.runner.decoder, replace(plain.runner.plan, first_capacity=8))
     runner.graphs = Tapes()
     for token in prompt:
         assert torch.equal(*(each.decode(torch.tensor([[token]])) for each in (runner, plain.runner)))

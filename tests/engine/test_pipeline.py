@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_split import CPU, loaded
 from tests.models import TOKENS
-from tritonkern.engine.pipeline import Lane
+from tritonkern.engine.pipeline import DeviceStream
 from tritonkern.engine.runner import Runner
 from tritonkern.model.model import Model
 
 pytestmark = pytest.mark.usefixtures("references")
 
 
-class Stream:
+class ResidualStream:
     """`seen` counts the ops of each stream that are done before this one's next."""
 
     def __init__(self):
@@ -37,7 +37,7 @@ class Races(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.current = self.caller = Stream()
+        self.current = self.caller = ResidualStream()
         self.uses, self.found, self.kernels = {}, [], []
 
     @contextmanager
@@ -74,12 +74,12 @@ class Races(TorchDispatchMode):
 
 def watched(monkeypatch, stages):
     model, races = loaded("qwen", [CPU] * stages, context=128), Races()
-    model = Model("", Runner(model.runner.network, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
-    model.runner.largest_micro_batch, model.runner.padded_lengths, model.rounds.lookahead = 12, (8,), 1
+    model = Model("", Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
+    model.runner.largest_micro_batch, model.runner.padded_lengths, model.steps.lookahead = 12, (8,), 1
     monkeypatch.setattr(torch.cuda, "stream", races.using)
-    monkeypatch.setattr(Lane, "of_caller", lambda device: Lane(device, races.current))
+    monkeypatch.setattr(DeviceStream, "of_caller", lambda device: DeviceStream(device, races.current))
     for stage in model.runner.pipeline.stages:
-        stage.lane = Lane(CPU, Stream())
+        stage.queue = DeviceStream(CPU, ResidualStream())
     return model, races
 
 
@@ -101,7 +101,7 @@ def test_no_memory_is_used_or_freed_out_of_order(monkeypatch, stages):
 
 def test_a_missing_wait_would_be_seen(monkeypatch):
     model, races = watched(monkeypatch, 2)
-    monkeypatch.setattr(model.runner.pipeline.stages[0].lane.stream, "wait_stream", lambda other: None)
+    monkeypatch.setattr(model.runner.pipeline.stages[0].queue.stream, "wait_stream", lambda other: None)
     with races:
         model.logits(TOKENS[:30])
     assert races.found

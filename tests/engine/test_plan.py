@@ -7,7 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.models import edited, floats
-from tritonkern.engine import plan
+from tritonkern.engine.planner import make_plan
 from tritonkern.model.loading import load
 from tritonkern.runtime.errors import ModelFileError, TooLargeError, UnsupportedError
 from tritonkern.synthetic.model import synthetic_model
@@ -69,25 +69,25 @@ def test_bad_architecture_and_options():
     refuse(file, TooLargeError, "8,193 tokens .* 8,192", context=8193)
 
 
-def test_too_large(monkeypatch):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
+def test_too_large(host_memory):
+    host_memory(64 * GIB)
     refuse(synthetic_model("nemotron-super"), TooLargeError, r"needs 8\d.\d+ GiB .* has 64.00 GiB free")
-    monkeypatch.setattr(plan, "free_bytes", lambda device: GIB // 2)
+    host_memory(GIB // 2)
     refuse(synthetic_model("nemotron-tiny"), TooLargeError, "cache for 1,000,000 tokens", context=10**6)
 
 
-def test_a_long_context_is_not_allocated_up_front(references, monkeypatch):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 64 * GIB)
-    made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
+def test_a_long_context_is_not_allocated_up_front(references, host_memory):
+    host_memory(64 * GIB)
+    made = make_plan(synthetic_model("nemotron-super", 26), CPU)
     assert (made.context, made.first_capacity, made.micro_batch(made.context)) == (1 << 20, 32768, 16384)
-    assert made.stages[0].needs.cache == 3 * 2 * 2 * 128 * 4
+    assert made.stages[0].memory.cache == 3 * 2 * 2 * 128 * 4
 
 
-def test_context_and_micro_batch_share_scarce_memory(monkeypatch):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 27 * GIB)
-    made = plan.make_plan(synthetic_model("nemotron-super", 26), CPU)
+def test_context_and_micro_batch_share_scarce_memory(host_memory):
+    host_memory(27 * GIB)
+    made = make_plan(synthetic_model("nemotron-super", 26), CPU)
     assert made.first_capacity < made.context < 1 << 20
     assert made.micro_batch(made.context) < made.micro_batch(made.first_capacity) < 16384
     for capacity in (made.first_capacity, made.context):
-        scratch = made.micro_batch(capacity) * made.stages[0].needs.scratch
-        assert made.file_bytes + capacity * made.stages[0].needs.cache + scratch < 27 * GIB
+        scratch = made.micro_batch(capacity) * made.stages[0].memory.scratch
+        assert made.file_bytes + capacity * made.stages[0].memory.cache + scratch < 27 * GIB

@@ -11,7 +11,7 @@ from tritonkern.runtime.errors import TooLargeError
 
 
 def new_runner(model, **changes):
-    return Runner(model.runner.network, replace(model.runner.plan, **changes))
+    return Runner(model.runner.decoder, replace(model.runner.plan, **changes))
 
 
 @pytest.mark.parametrize("make", [smallest_nemotron, smallest_qwen])
@@ -19,7 +19,7 @@ def test_kernels_agree_with_the_references(device, monkeypatch, make):
     """Through the kernels: a pass that is padded to a length with 16-bit types, a short one, and a decoding step."""
     tokens = torch.tensor(TOKENS[:74], device=device) % 300
     model = load_quickly(make(), device, mtp=False)
-    assert model.runner.network.dtype == torch.bfloat16
+    assert model.runner.decoder.dtype == torch.bfloat16
     model.runner.padded_lengths, model.runner.largest_micro_batch = PADDED_LENGTHS, 67
     prompt = model.logits(tokens[:71])
     steps = model.runner.decode(tokens[None, 71:])[0]

@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tritonkern.engine import plan
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
-from tritonkern.model.loading import read_network
+from tritonkern.model.loading import read_decoder
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.launch import recording
 from tritonkern.synthetic.model import synthetic_model
@@ -41,16 +42,17 @@ class Peak(TorchDispatchMode):
     ("preset", "layers", "stages", "kv_cache", "free"),
     [("nemotron-super", 9, 2, "q8_0", 15), ("nemotron-super", 9, 1, None, 12), ("qwen-27b", 4, 2, "q8_0", 11)],
 )
-def test_the_longest_prompt_stays_within_the_planned_scratch(monkeypatch, preset, layers, stages, kv_cache, free):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: free << 30)
+def test_the_longest_prompt_stays_within_the_planned_scratch(host_memory, preset, layers, stages, kv_cache, free):
+    host_memory(free << 30)
     file = synthetic_model(preset, layers)
-    made = plan.make_plan(file, [META] * stages, LONGEST, mtp=preset == "qwen-27b", kv_cache=kv_cache)
-    runner = Runner(read_network(file, made), made)
+    made = make_plan(file, [META] * stages, LONGEST, mtp=preset == "qwen-27b", kv_cache=kv_cache)
+    runner = Runner(read_decoder(file, made), made)
     tokens, size = torch.zeros(LONGEST, dtype=torch.int64, device=META), runner.micro_batch_for(LONGEST)
     with recording(KNOWN_DEVICES["gfx90a"]) as launches, Peak(launches) as peak:
         runner.prefill(tokens)
-    planned = [size * stage.needs.scratch for stage in made.stages]
+    planned = [size * stage.memory.scratch for stage in made.stages]
     assert size < plan.MICRO_BATCHES[0] and max(planned) / 4 < peak.most < max(planned)
     assert all(
-        need + LONGEST * stage.needs.cache <= stage.room for need, stage in zip(planned, made.stages, strict=True)
+        need + LONGEST * stage.memory.cache <= stage.cache_shape
+        for need, stage in zip(planned, made.stages, strict=True)
     )

@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.faults import run_launch
 from tests.model.test_generation import spoiled
 from tests.models import smallest_nemotron, smallest_qwen
 from tritonkern.engine.selftest.kernels import check_kernels
 from tritonkern.engine.selftest.ops import Comparison
 from tritonkern.engine.warmup import model_launches
-from tritonkern.model.loading import load, plan_load, read_network
+from tritonkern.model.loading import load, plan_load, read_decoder
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.intercepting import intercepting
 from tritonkern.runtime.launch import props_at, redirecting
@@ -75,8 +76,8 @@ def launching(request, device):
         def run(launch):
             if emulated:
                 request.getfixturevalue("emulator").run(launch)
-            elif 0 not in launch.grid:
-                launch.kernel[launch.grid](*launch.args, **launch.options)
+            else:
+                run_launch(launch)
             names.append(launch.kernel.__name__)
             fault(launch)
 
@@ -89,8 +90,8 @@ def launching(request, device):
 
 def self_test(file, device):
     file, plan = plan_load(file, device, mtp=False, context=16)
-    network, props = read_network(file, plan), props_at(device)
-    return lambda: check_kernels(network, plan, {props: model_launches(plan, props)})
+    decoder, props = read_decoder(file, plan), props_at(device)
+    return lambda: check_kernels(decoder, plan, {props: model_launches(plan, props)})
 
 
 def wrong_step(launch):

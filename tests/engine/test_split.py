@@ -1,21 +1,24 @@
 """A split model against the same model in one piece. With one GPU, stages share it, or one of them is on the CPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from tests.engine.test_graphs import Tapes
 from tests.models import MODELS, TOKENS, load_quickly, resized, smallest_nemotron, smallest_qwen
-from tritonkern.engine import plan
-from tritonkern.engine.pipeline import Stage
+from tritonkern.cache.states import CacheShape
+from tritonkern.engine import plan, planner
+from tritonkern.engine.pipeline import StageRunner
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import prepare_graphs
 from tritonkern.model import loading
 from tritonkern.model.model import Model
-from tritonkern.nets.build import build_head, build_network
+from tritonkern.nets.build import build_decoder, build_head
 from tritonkern.nets.decoder import weights_of
-from tritonkern.nets.reader import Home, Reader
+from tritonkern.nets.reader import Placement, Reader
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.synthetic.model import synthetic_model
@@ -34,7 +37,7 @@ FILES = {
 def loaded(name, device, **options):
     """It pads and runs ahead on the CPU too, and its prompts take several passes."""
     model = load_quickly(FILES[name](), device, **{"mtp": name != "granite", "context": 64, **options})
-    model.runner.padded_lengths, model.runner.largest_micro_batch, model.rounds.lookahead = plan.PADDED_LENGTHS, 16, 1
+    model.runner.padded_lengths, model.runner.largest_micro_batch, model.steps.lookahead = plan.PADDED_LENGTHS, 16, 1
     return model
 
 
@@ -68,7 +71,7 @@ def test_conversations_and_a_growing_cache(device):
     histories = []
     for where in (device, [device] * 3):
         model = loaded("qwen", where, context=128)
-        model = Model("", Runner(model.runner.network, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
+        model = Model("", Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
         chat = model.conversation()
         results = [chat.send(text, 4, draft_length=2) for text in ("One", "Two", "Three")]
         histories.append([(each.tokens, each.cached_tokens) for each in results])
@@ -82,7 +85,7 @@ def test_each_stage_has_graphs_that_serve_every_request():
     expected = replies(without_mtp(loaded("qwen", CPU)))
     for owner in (model.runner, *model.runner.pipeline.stages):
         owner.graphs = Tapes()
-    prepare_graphs(model.rounds, lambda actions, _: actions)
+    prepare_graphs(model.steps, lambda actions, _: actions)
     captures = [graphs.captures for graphs in model.runner.all_graphs()]
     assert replies(model, expected) == expected
     assert (
@@ -135,8 +138,10 @@ def test_kernels_beside_references(device, monkeypatch, kernels_first):
         pytest.skip("test_a_stage_on_the_cpu runs the real thing")
     file, tokens = smallest_qwen(experts=0, top=0, shared_ffn=0, architecture="qwen35"), [*range(65)]
     dtypes = [torch.bfloat16, torch.float32][:: 1 if kernels_first else -1]
-    network = build_network(Reader(file, CPU, dtypes[1], homes=(Home(0, CPU, dtypes[0]), Home(1, CPU, dtypes[1]))))
-    runner, run = Runner(network, plan.make_plan(file, [CPU] * 2, 65)), Stage._run
+    decoder = build_decoder(
+        Reader(file, CPU, dtypes[1], placements=(Placement(0, CPU, dtypes[0]), Placement(1, CPU, dtypes[1])))
+    )
+    runner, run = Runner(decoder, make_plan(file, [CPU] * 2, 65)), StageRunner._run
 
     def run_first_stage(*args):
         monkeypatch.setenv("TRITON_INTERPRET", str(int(kernels_first)))
@@ -145,7 +150,7 @@ def test_kernels_beside_references(device, monkeypatch, kernels_first):
         assert branch.dtype == dtypes[1]
         return residual, branch
 
-    monkeypatch.setattr(Stage, "_run", run_first_stage)
+    monkeypatch.setattr(StageRunner, "_run", run_first_stage)
     logits = runner.prefill(torch.tensor(tokens))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert relative_error(logits, load_quickly(file, CPU).logits(tokens)[-1:]) < TOLERANCES["block"][torch.bfloat16]
@@ -156,54 +161,55 @@ def test_kernels_beside_references(device, monkeypatch, kernels_first):
 def test_every_tensor_is_on_its_stage(name):
     file = synthetic_model(name)
     last = Reader(file, META, torch.bfloat16, copies_embedding=True)
-    network = build_network(replace(last, homes=(Home(0, CPU, torch.float32), Home(2, META, torch.bfloat16))))
-    states = network.new_cache(plan.Room(1, 4)).states
-    for span, blocks in zip(network.spans, ({0, 1}, {2, 3}), strict=True):
-        for (index, norm, block), state in zip(network.layers[span.layers], states[span.layers], strict=True):
+    decoder = build_decoder(
+        replace(last, placements=(Placement(0, CPU, torch.float32), Placement(2, META, torch.bfloat16)))
+    )
+    states = decoder.new_cache(CacheShape(1, 4)).states
+    for stage, blocks in zip(decoder.stages, ({0, 1}, {2, 3}), strict=True):
+        for (index, norm, block), state in zip(decoder.layers[stage.layers], states[stage.layers], strict=True):
             rope = [block.rope.frequencies] if getattr(block, "rope", None) else []
             assert index in blocks
-            assert {each.device for each in (norm, *rope, *weights_of(block), *state.tensors())} == {span.device}
-    assert (network.embedding.device, network.output.device) == (CPU, META)
-    assert name != "qwen-tiny" or build_head(last, network).embedding.device == META
+            assert {each.device for each in (norm, *rope, *weights_of(block), *state.tensors())} == {stage.device}
+    assert (decoder.embedding.device, decoder.output.device) == (CPU, META)
+    assert name != "qwen-tiny" or build_head(last, decoder).embedding.device == META
 
 
-def planned(monkeypatch, free, devices, file="nemotron-super", **options):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: free[device] * GIB)
-    return plan.make_plan(synthetic_model(file), devices, **options)
+def planned(free, devices, file="nemotron-super", **options):
+    return make_plan(synthetic_model(file), devices, **options, free_on=lambda device: free[device] * GIB)
 
 
-def test_blocks_follow_free_memory(monkeypatch):
+def test_blocks_follow_free_memory():
     for sizes in ((63, 63), (70, 30), (24, 48, 24)):
-        made = planned(monkeypatch, dict(zip(GPUS, sizes, strict=False)), GPUS[: len(sizes)], context=131072)
+        made = planned(dict(zip(GPUS, sizes, strict=False)), GPUS[: len(sizes)], context=131072)
         assert [block for stage in made.stages for block in stage.blocks] == list(range(88))
         fullness = [stage.least_bytes(131072) / stage.free for stage in made.stages]
         assert 0.9 * max(fullness) < min(fullness) <= max(fullness) <= 1
-        assert sum(stage.needs.weights for stage in made.stages) == pytest.approx(1.05 * made.file_bytes)
+        assert sum(stage.memory.weights for stage in made.stages) == pytest.approx(1.05 * made.file_bytes)
 
 
-def test_the_cpu_takes_only_what_the_gpu_cannot(monkeypatch):
+def test_the_cpu_takes_only_what_the_gpu_cannot():
     for gpu, blocks in ((200, range(1, 2)), (64, range(15, 25))):
-        assert len(planned(monkeypatch, {GPUS[0]: gpu, CPU: 500}, [CPU, GPUS[0]]).stages[0].blocks) in blocks
+        assert len(planned({GPUS[0]: gpu, CPU: 500}, [CPU, GPUS[0]]).stages[0].blocks) in blocks
 
 
-def test_the_head_gets_a_copy_of_the_embedding(monkeypatch):
+def test_the_head_gets_a_copy_of_the_embedding():
     free = dict.fromkeys(GPUS, 64)
     copies = [
-        planned(monkeypatch, free, devices, "qwen-27b", mtp=mtp).copies_embedding
+        planned(free, devices, "qwen-27b", mtp=mtp).copies_embedding
         for devices, mtp in ((GPUS[:2], True), (GPUS[:2], False), (GPUS[:1] * 2, True))
     ]
     assert copies == [True, False, False]
 
 
-def test_a_prompt_is_cut_so_that_stages_overlap(monkeypatch):
-    made = planned(monkeypatch, dict.fromkeys(GPUS, 63), GPUS[:2], context=131072)
+def test_a_prompt_is_cut_so_that_stages_overlap():
+    made = planned(dict.fromkeys(GPUS, 63), GPUS[:2], context=131072)
     assert [made.micro_batch(131072, prompt) for prompt in (4096, 16384, 131072, None)] == [2048, 4096, 16384, 16384]
 
 
 def test_a_model_too_large_for_one_card_is_split_by_default(monkeypatch):
     file, free = synthetic_model("nemotron-super"), dict.fromkeys(GPUS, 63 * GIB)
-    monkeypatch.setattr(plan, "free_bytes", free.get)
-    monkeypatch.setattr(plan, "memory_advice", lambda device: "")
+    monkeypatch.setattr(loading, "make_plan", partial(make_plan, free_on=free.get))
+    monkeypatch.setattr(planner, "memory_advice", lambda device: "")
     monkeypatch.setattr(loading, "choose_devices", lambda device: GPUS[:1])
     monkeypatch.setattr(loading, "wider_choices", lambda best: [GPUS[:2], GPUS[1:2]])
     assert loading.plan_load(file)[1].devices == GPUS[:2]

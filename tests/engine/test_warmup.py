@@ -6,11 +6,11 @@ import triton
 
 from tests.models import MODELS
 from tests.processes import run_without_interpreter
-from tritonkern.engine import plan
-from tritonkern.engine.rounds import Drafter, Rounds
+from tritonkern.engine.decode_step import DecodeSteps, Drafter
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import model_launches
-from tritonkern.model.loading import load, read_network
+from tritonkern.model.loading import load, read_decoder
 from tritonkern.runtime.compiling import distinct
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.launch import recording
@@ -59,21 +59,22 @@ def test_loading_has_run_each_of_torch_s_kernels_that_a_request_runs(device, mon
 
 
 def missed_kernels(file, props, stages=1, kv_cache=None):
-    made = plan.make_plan(file, [torch.device("meta")] * stages, slots=3, mtp=None, kv_cache=kv_cache)
+    made = make_plan(
+        file, [torch.device("meta")] * stages, slots=3, mtp=None, kv_cache=kv_cache, free_on=lambda _: 64 << 30
+    )
     warmed = model_launches(made, props)
-    rounds = Rounds(Runner(read_network(file, made), replace(made, first_capacity=20001)))
+    steps = DecodeSteps(Runner(read_decoder(file, made), replace(made, first_capacity=20001)))
     with recording(props) as launches:
         for length in LENGTHS:
-            rounds.runner.clear(1)
-            logits = rounds.runner.prefill(rounds.positions.new_zeros(length), 1)
-            rounds.start(1, logits, 5, rounds.positions[1])
+            steps.runner.clear(1)
+            logits = steps.runner.prefill(steps.positions.new_zeros(length), 1)
+            steps.start(1, logits, 5, steps.positions[1])
         for drafts in range(made.drafting.drafts + 1):
-            rounds.run(3, drafts, Drafter())
+            steps.run(3, drafts, Drafter())
     return {str(launch.kernel) for launch in distinct(warmed + launches, props)[len(warmed) :]}
 
 
 if __name__ == "__main__":
-    plan.free_bytes = lambda device: 64 << 30
     for arch in ("gfx90a", "gfx1151", "sm_90"):
         for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
             assert not (missed := missed_kernels(file, KNOWN_DEVICES[arch])), (arch, file.name, missed)

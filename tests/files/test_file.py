@@ -287,7 +287,7 @@ def test_a_large_matrix_is_repacked_in_pieces(device, tmp_path, monkeypatch, on_
         file = open_model(tmp_path / "tiny.gguf")
     for name in ("token_embd.weight", "blk.0.ffn_up_exps.weight"):
         entry = file.tensors[name]
-        weight = reader.Reader(file, device, torch.bfloat16).repacked_in_pieces(entry)
+        weight = reader.Reader(file, device, torch.bfloat16).repacked_in_chunks(entry)
         assert entry.nbytes > reader.PIECE_BYTES and weight.shape == entry.shape
         assert torch.equal(weight.to_blocks(), file.read(name, device))
 

@@ -169,7 +169,7 @@ def test_the_same_head(device, blob, name):
 
 def test_stacked_experts_are_read_in_pieces(device, blob):
     original, theirs = nemotron()
-    pieces = open_model(blob(theirs)).read_in_pieces("blk.3.ffn_up_exps.weight", device, 5)
+    pieces = open_model(blob(theirs)).read_in_chunks("blk.3.ffn_up_exps.weight", device, 5)
     assert torch.equal(torch.cat(list(pieces)).cpu(), original.read("blk.3.ffn_up_exps.weight", "cpu"))
 
 
@@ -194,5 +194,5 @@ def test_other_unknown_tensors_are_still_refused(device, blob):
 
 def test_keys_that_change_the_maths_are_obeyed(device):
     file = edited(MODELS["qwen-moe-tiny"](), {"norm_top_k_prob": False, "ssm.v_head_reordered": False})
-    delta, experts = (layer.block for layer in plan_load(file, device)[1].outline.layers[:2])
+    delta, experts = (layer.block for layer in plan_load(file, device)[1].meta_model.layers[:2])
     assert (delta.scan_options()["head_order"], experts.routing.renormalise) == ("grouped", False)

@@ -27,7 +27,7 @@ def chatting(device, template, preset="qwen-tiny", **options):
     model = load_quickly(
         replace(file, metadata=metadata), device, **{"mtp": preset == "qwen-tiny", "context": 128, **options}
     )
-    model.rounds.lookahead = 1
+    model.steps.lookahead = 1
     return model
 
 

@@ -58,8 +58,10 @@ def test_limits(model):
     assert model.logits([]).shape == (0, 1000)
 
 
-def test_logits_that_do_not_fit(model, monkeypatch):
-    monkeypatch.setattr("tritonkern.model.model.free_bytes", lambda device: 1000)
+def test_logits_that_do_not_fit(model, host_memory):
+    if model.device.type != "cpu":
+        pytest.skip("the memory that is set is the host's")
+    host_memory(1 << 10)
     with pytest.raises(TooLargeError, match="logits of 9 tokens"):
         model.logits(PROMPT)
 
@@ -187,8 +189,8 @@ def test_a_broken_head_changes_no_token(device, references):
 def test_the_stream_of_a_reply_that_ends_inside_a_character(model):
     sampling = {"temperature": 100.0, "seed": 0}
     tokens, spellings = model.generate(PROMPT, 4, **sampling).tokens, [f"t{index}" for index in range(1000)]
-    for token, spelling in zip(tokens, [b"a\xe2", b"\x82", b"\xac\xe2", b"b"], strict=True):
-        spellings[token] = "".join(map(bytes_to_unicode().get, spelling))
+    for token, resolve_names in zip(tokens, [b"a\xe2", b"\x82", b"\xac\xe2", b"b"], strict=True):
+        spellings[token] = "".join(map(bytes_to_unicode().get, resolve_names))
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": spellings, "merges": []}
     model.tokenizer = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     for options in {"max_tokens": 3}, {"stop_tokens": tokens[3:]}:

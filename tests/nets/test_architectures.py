@@ -87,7 +87,7 @@ def test_a_tied_output_is_the_embedding(device):
     info = tied.tensors["token_embd.weight"]
     untied = edited(tied, add={"output.weight": (info.ggml_type, info.shape, tied.read(info.name, "cpu"))})
     model = load_quickly(tied, device)
-    assert model.runner.network.output is model.runner.network.embedding
+    assert model.runner.decoder.output is model.runner.decoder.embedding
     assert torch.equal(model.logits(TOKENS), load_quickly(untied, device).logits(TOKENS))
 
 

@@ -116,16 +116,16 @@ def test_draft_logits_agree_with_transformers(device, monkeypatch, preset, block
     model.runner.graphs, model.runner.largest_micro_batch, prompt = None, 5, TOKENS[:9]
     reply = model.generate(prompt, 14, draft_length=0, stop_tokens=()).tokens
     script = [token ^ (place in (1, 3, 8)) for place, token in enumerate(reply)]
-    head, seen = model.runner.network.head, []
+    head, seen = model.runner.decoder.head, []
     logits = head.logits
     monkeypatch.setattr(
-        head, "logits", lambda rows: seen.append((int(model.rounds.positions), logits(rows))) or seen[-1][1]
+        head, "logits", lambda rows: seen.append((int(model.steps.positions), logits(rows))) or seen[-1][1]
     )
     model.generate(prompt, 14, draft_length=2, stop_tokens=(), drafter=ScriptedDrafter(model, [prompt], [script], 1))
-    rounds = [
+    steps = [
         (first[0], first[1], second[1]) for first, second in zip(seen[::2], seen[1::2], strict=True) if first[0] < 23
     ]
-    assert set(torch.tensor([position for position, *_ in rounds]).diff().tolist()) == {1, 2, 3}
+    assert set(torch.tensor([position for position, *_ in steps]).diff().tolist()) == {1, 2, 3}
 
     layer, eps = block(file, weight), 1e-6 if block is qwen_block else 1e-5
     names = ("nextn.embed_tokens", "output_norm", "nextn.shared_head_head") if own else ()
@@ -140,7 +140,7 @@ def test_draft_logits_agree_with_transformers(device, monkeypatch, preset, block
 
     # The trunk's normalised outputs follow from its logits, since the output matrix has more rows than columns.
     trunk = torch.linalg.lstsq(weight("output"), model.logits(prompt + reply).cpu().double().T).solution.T
-    for position, first, second in rounds:
+    for position, first, second in steps:
         tokens, hidden = (prompt + reply)[:position], pad(trunk[: position - 1], (0, 0, 1, 0))
         hidden = torch.cat([hidden, head_outputs(tokens, hidden)[-1:]])
         expected = head_outputs([*tokens, int(first.argmax())], hidden)[-2:] @ output.T

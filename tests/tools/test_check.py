@@ -9,12 +9,10 @@ import pytest
 import torch
 
 from tests.calls import Calls
+from tests.faults import changing_launches, wrapping_op
 from tests.models import edited, resized
 from tests.runtime.op_cases import CASES
-from tritonkern.layers import activations
-from tritonkern.nets.blocks import mamba
 from tritonkern.runtime.device import KNOWN_DEVICES
-from tritonkern.ssd import scan
 from tritonkern.synthetic.model import write_gguf
 from tritonkern.tools.cli import main
 from tritonkern.validation.cases import TINY
@@ -71,42 +69,37 @@ def test_every_op_passes(check):
     assert len(report.named(PASS)) > 100 and out.strip() == report.markdown()
 
 
-@pytest.mark.parametrize("label", ["ssd_scan", "ffn_activation silu"])
-def test_fails_on_a_wrong_stride(check, two_ops, monkeypatch, label):
+@pytest.mark.parametrize(
+    ("label", "kernel", "stride"),
+    [("ssd_scan", "ssd_prepare_kernel", "dt_stride"), ("ffn_activation silu", "ffn_activation_kernel", "up_stride")],
+)
+def test_fails_on_a_wrong_stride(check, two_ops, device, label, kernel, stride):
     """Rows are read too close together, which stays inside the tensor."""
-    token_rows, launch = scan.token_rows, activations.launch
 
-    def short_rows(x):
-        rows, stride = token_rows(x)
-        return rows, stride // 2
+    def halve(launch):
+        index = launch.kernel.arg_names.index(stride)
+        return launch._replace(args=(*launch.args[:index], launch.args[index] // 2, *launch.args[index + 1 :]))
 
-    def short_launch(kernel, props, grid, *args, **options):
-        place = next(place for place, each in enumerate(args) if type(each) is int)
-        launch(kernel, props, grid, *args[:place], args[place] - 16, *args[place + 1 :], **options)
-
-    monkeypatch.setattr(
-        *(scan, "token_rows", short_rows) if label == "ssd_scan" else (activations, "launch", short_launch)
-    )
-    status, report, out, err = check()
+    with changing_launches(device, kernel, halve):
+        status, report, out, err = check()
     assert (status, report.named(FAIL)) == (1, [label])
     assert "1 FAIL" in out and err.endswith(f"tritonkern: {label!r} failed\n")
     assert check("--show", "tritonkern-check.json")[:3] == (1, report, out)
 
 
-def test_an_op_that_raises_fails_and_the_others_still_run(check, two_ops, monkeypatch):
-    monkeypatch.setattr(scan, "launch", lambda *args, **options: 1 / 0)
-    status, report, out, _ = check()
+def test_an_op_that_raises_fails_and_the_others_still_run(check, two_ops, device):
+    with changing_launches(device, "ssd_scan_kernel", lambda launch: 1 / 0):
+        status, report, out, _ = check()
     assert (status, report.named(FAIL)) == (1, ["ssd_scan"])
     assert "ZeroDivisionError" in out and "ffn_activation silu" in report.named(PASS)
 
 
-def test_a_run_that_dies_leaves_its_report(check, two_ops, monkeypatch):
-    def interrupt(*args, **options):
+def test_a_run_that_dies_leaves_its_report(check, two_ops, device):
+    def interrupt(launch):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(activations, "launch", interrupt)
-    monkeypatch.setattr(op_checks, "_compile_cases", lambda *_: None)
-    status, report, *_ = check()
+    with changing_launches(device, "ffn_activation_kernel", interrupt):
+        status, report, *_ = check()
     assert (status, report.finished, report.named(PASS)) == (130, False, ["ssd_scan"])
     assert check("--show", "tritonkern-check.json")[0] == 1
 
@@ -120,7 +113,7 @@ def test_stops_at_the_set_temperature_and_fails_on_a_reset(check, two_ops, monke
     assert report.named(FAIL) == ["highest temperature, C", "driver resets"] and "at 80 C" in out
 
 
-def test_a_model_is_held_against_the_reference_and_a_baseline(check, model, references, monkeypatch):
+def test_a_model_is_held_against_the_reference_and_a_baseline(check, model, references):
     status, report, out, _ = check(model, *QUICKLY, "--save-baseline", "good.json")
     assert status == 0, out
     assert {"KL divergence", "top-1 disagreement", "every op ran on the device"} <= set(report.named(PASS))
@@ -128,9 +121,8 @@ def test_a_model_is_held_against_the_reference_and_a_baseline(check, model, refe
     status, _, out, _ = check(model, *QUICKLY, "--baseline", "good.json")
     assert status == 0 and "against a baseline" in out and "the baseline misses it too" in out
 
-    norm = mamba.gated_group_norm
-    monkeypatch.setattr(mamba, "gated_group_norm", lambda x, gate, *rest: norm(gate, x, *rest))
-    status, report, *_ = check(model, *QUICKLY, "--baseline", "good.json", "--save-baseline", "bad.json")
+    with wrapping_op("gated_group_norm", lambda call, args: call(args | {"x": args["gate"], "gate": args["x"]})):
+        status, report, *_ = check(model, *QUICKLY, "--baseline", "good.json", "--save-baseline", "bad.json")
     assert status == 1 and {"blocks", "KL divergence", "top-1 disagreement"} <= set(report.named(FAIL))
     assert "No such file" in check(model, "--baseline", "bad.json")[3]
 

@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.faults import wrapping_op
 from tests.models import MODELS, resized
-from tritonkern.engine import plan
-from tritonkern.engine.rounds import Rounds
 from tritonkern.model.loading import load
-from tritonkern.nets.blocks import attention, feed_forward, mamba
 from tritonkern.synthetic.model import write_gguf
 from tritonkern.timing.pp import default_model
 from tritonkern.tools.cli import main
@@ -120,10 +118,15 @@ def test_tg(run, qwen):
     assert "replaced by the known continuation" in run(*options, "--acceptance", "0.5")[1]
 
 
-def test_tg_gives_no_speed_if_drafts_change_the_reply(run, qwen, monkeypatch):
-    verify = Rounds._verify
-    monkeypatch.setattr(Rounds, "_verify", lambda self, logits: (verify(self, logits), logits[:, 1:].neg_()))
-    status, out, err = run("bench", "tg", "-m", qwen, "-d", "4", "-n", "7", "--acceptance", "1", "--draft-length", "2")
+def test_tg_gives_no_speed_if_drafts_change_the_reply(run, qwen):
+    def negate_later_rows(call, args):
+        args["target_logits"][:, 1:].neg_()
+        return call(args)
+
+    with wrapping_op("verify_drafts", negate_later_rows):
+        status, out, err = run(
+            "bench", "tg", "-m", qwen, "-d", "4", "-n", "7", "--acceptance", "1", "--draft-length", "2"
+        )
     assert (status, out) == (1, "")
     assert "with MTP gave other tokens" in err
 
@@ -149,27 +152,22 @@ def test_pp_json(run, path):
 
 
 @pytest.mark.parametrize(("tokens", "factor"), [(slice(None), 1.4), (299, 0), (299, torch.nan)])
-@pytest.mark.parametrize(
-    ("module", "op", "kind"),
-    [(mamba, "ssd_scan", "Mamba"), (feed_forward, "moe_block", "Mixture"), (attention, "attention", "Attention")],
-)
-def test_a_planted_fault_stops_pp(run, path, monkeypatch, module, op, kind, tokens, factor):
-    right = getattr(module, op)
-
-    def wrong(*args, **kwargs):
-        result = right(*args, **kwargs)
+@pytest.mark.parametrize(("op", "kind"), [("ssd_scan", "Mamba"), ("moe_block", "Mixture"), ("attention", "Attention")])
+def test_a_planted_fault_stops_pp(run, path, op, kind, tokens, factor):
+    def wrong(call, args):
+        result = call(args)
         out = (result[0] if isinstance(result, tuple) else result).view(320, -1)
         out[tokens, : out.shape[1] // 4] *= factor
         return result
 
-    monkeypatch.setattr(module, op, wrong)
-    status, out, err = run("bench", "pp", "-m", path, "--len", "320")
+    with wrapping_op(op, wrong):
+        status, out, err = run("bench", "pp", "-m", path, "--len", "320")
     assert (status, out) == (1, "")
     assert f"({kind}) fails its check against the reference" in err
 
 
-def test_the_default_model_loses_layers_until_it_fits(monkeypatch):
-    monkeypatch.setattr(plan, "free_bytes", lambda device: 16 << 30)
+def test_the_default_model_loses_layers_until_it_fits(host_memory):
+    host_memory(16 << 30)
     file, note = default_model([torch.device("meta")], 16384)
     assert 10 < (layers := file.metadata["nemotron_h_moe.block_count"]) < 26
     assert f"{layers} layers (26 do not fit)" in note

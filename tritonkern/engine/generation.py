@@ -1,4 +1,4 @@
-"""The host's side of generation. It queues a round before it reads the last, so the GPU never waits for it."""
+"""The host's side of generation. It queues a decode step before it reads the last, so the GPU never waits for it."""
 
 import time
 from collections import deque
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tritonkern.engine.rounds import Drafter, Outcome, Report, Rounds
+from tritonkern.engine.decode_step import DecodeSteps, Drafter, Readback, StepResult
 from tritonkern.engine.runner import Runner
 from tritonkern.runtime.checks import as_count, as_integer, as_token_ids
 from tritonkern.runtime.errors import NotFiniteError
@@ -55,8 +55,8 @@ class Generation:
 
 
 @dataclass
-class _Reply:
-    """`count` is the most tokens that it can have. Each of its `queued` rounds gives it one at least."""
+class _Request:
+    """`count` is the most tokens that it can have. Each of its `queued` steps gives it one at least."""
 
     index: int
     prompt: Tensor
@@ -75,27 +75,27 @@ class _Reply:
         return Generation(self.tokens, None, reason, len(self.prompt), first, rate, self.drafted, self.accepted)
 
 
-def read_afresh(runner: Runner, prompt: Tensor, slot: int) -> Tensor:
+def prefill_afresh(runner: Runner, prompt: Tensor, slot: int) -> Tensor:
     runner.clear(slot)
     return runner.prefill(prompt, slot)
 
 
 class Loop:
-    """One call's replies. A prompt waits for a free slot; `read` puts it there, and returns its last logits."""
+    """One call's requests. A prompt waits for a free slot; `prefill` puts it there, and returns its last logits."""
 
     def __init__(
         self,
-        rounds: Rounds,
+        steps: DecodeSteps,
         options: Options,
         on_token: Callable[[int, int], object],
-        read: Callable[[Runner, Tensor, int], Tensor] = read_afresh,
+        prefill: Callable[[Runner, Tensor, int], Tensor] = prefill_afresh,
     ) -> None:
-        self.rounds, self.runner, self.options = rounds, rounds.runner, options
-        self.on_token, self.read = on_token, read
+        self.steps, self.runner, self.options = steps, steps.runner, options
+        self.on_token, self.prefill = on_token, prefill
         self.stop_tokens = frozenset(options.stop_tokens or ())
-        self.active: dict[int, _Reply] = {}
-        # Each report with its replies, by their row in it. The report of a reply's first token has a batch of 0.
-        self.queue: deque[tuple[Report, dict[int, _Reply]]] = deque()
+        self.active: dict[int, _Request] = {}
+        # Each readback with its requests, by their row in it. That of a request's first token has a batch of 0.
+        self.queue: deque[tuple[Readback, dict[int, _Request]]] = deque()
 
     def run(self, prompts: Sequence[Tensor]) -> list[Generation]:
         """The results have no text."""
@@ -104,78 +104,80 @@ class Loop:
             limit = f"mtp_max is {plan.drafting.drafts}" if plan.drafting.drafts else plan.drafting.note
             raise ValueError(f"draft_length is {options.draft_length}, but {limit}")
         self.runner.reserve(max(map(len, prompts), default=0))
-        # The last token is never fed back, so it needs no room.
-        replies = [
-            _Reply(index, prompt, min(options.max_tokens, plan.context - len(prompt) + 1))
+        # The last token is never fed back, so it takes no position.
+        requests = [
+            _Request(index, prompt, min(options.max_tokens, plan.context - len(prompt) + 1))
             for index, prompt in enumerate(prompts)
         ]
         waiting, seeds = (
-            deque(reply for reply in replies if reply.count),
-            row_seeds(options.seed, len(replies), plan.device),
+            deque(request for request in requests if request.count),
+            row_seeds(options.seed, len(requests), plan.device),
         )
-        self.rounds.begin(options, self.stop_tokens)
-        self.rounds.pacer.begin()
+        self.steps.begin(options, self.stop_tokens)
+        self.steps.policy.begin()
         while waiting or self.active:
             for slot in range(plan.slots):
                 if waiting and slot not in self.active:
                     self._start(slot, waiting[0], seeds[waiting.popleft().index])
-                    self._receive(self.rounds.lookahead)
-            if any(len(reply.tokens) + reply.queued < reply.count for reply in self.active.values()):
-                self._queue_round()
-                self._receive(self.rounds.lookahead)
+                    self._receive(self.steps.lookahead)
+            if any(len(request.tokens) + request.queued < request.count for request in self.active.values()):
+                self._queue_step()
+                self._receive(self.steps.lookahead)
             else:
                 self._receive(0)
-        return [reply.result(began, options.max_tokens) for reply in replies]
+        return [request.result(began, options.max_tokens) for request in requests]
 
-    def _start(self, slot: int, reply: _Reply, seed: Tensor) -> None:
-        self.active[slot], reply.queued = reply, 1
-        self.options.drafter.begin(reply.index, slot)
-        table = self.rounds.start(slot, self.read(self.runner, reply.prompt, slot), reply.count, seed)
-        self.queue.append((Report(table.device, 0, 0).send(table), {0: reply}))
+    def _start(self, slot: int, request: _Request, seed: Tensor) -> None:
+        self.active[slot], request.queued = request, 1
+        self.options.drafter.begin(request.index, slot)
+        table = self.steps.start(slot, self.prefill(self.runner, request.prompt, slot), request.count, seed)
+        self.queue.append((Readback(table.device, 0, 0).send(table), {0: request}))
 
-    def _queue_round(self) -> None:
-        runner, pacer, fixed = self.runner, self.rounds.pacer, self.options.draft_length
-        batch = self.rounds.batch_of(max(self.active) + 1)
-        drafts = pacer.choose(batch) if fixed is None else min(fixed, pacer.longest(batch))
+    def _queue_step(self) -> None:
+        runner, policy, fixed = self.runner, self.steps.policy, self.options.draft_length
+        batch = self.steps.batch_of(max(self.active) + 1)
+        drafts = policy.choose(batch) if fixed is None else min(fixed, policy.longest(batch))
         # Drafts may run past the end of the context. They are then not stored, and never kept.
-        unread = drafts + 1 + sum(report.drafts + 1 for report, _ in self.queue)
+        unread = drafts + 1 + sum(readback.drafts + 1 for readback, _ in self.queue)
         runner.reserve(min(max(runner.lengths[slot] for slot in self.active) + unread, runner.plan.context))
-        runner.unsettled.update(self.active)
-        report, captures = Report(runner.plan.device, batch, drafts), runner.graphs and runner.graphs.captures
-        report.send(self.rounds.run(batch, drafts, self.options.drafter))
-        report.timed = captures == (runner.graphs and runner.graphs.captures)
-        self.queue.append((report, dict(self.active)))
-        for reply in self.active.values():
-            reply.queued += 1
+        runner.uncommitted.update(self.active)
+        readback, captures = Readback(runner.plan.device, batch, drafts), runner.graphs and runner.graphs.captures
+        readback.send(self.steps.run(batch, drafts, self.options.drafter))
+        readback.timed = captures == (runner.graphs and runner.graphs.captures)
+        self.queue.append((readback, dict(self.active)))
+        for request in self.active.values():
+            request.queued += 1
 
     def _receive(self, leave: int) -> None:
         while len(self.queue) > leave:
-            report, replies = self.queue.popleft()
-            outcomes, seconds = report.read()
-            if report.batch and report.timed:
-                self.rounds.pacer.note_time(report.batch, report.drafts, seconds)
-            for row, reply in replies.items():
-                if report.batch and outcomes[row].tokens:
-                    self.runner.lengths[row] += len(outcomes[row].tokens)
-                    self.rounds.pacer.note_drafts(report.drafts, outcomes[row].accepted, len(replies))
-                self._extend(reply, outcomes[row])
-            ended = [slot for slot, reply in self.active.items() if reply.stopped or len(reply.tokens) == reply.count]
+            readback, requests = self.queue.popleft()
+            results, seconds = readback.read()
+            if readback.batch and readback.timed:
+                self.steps.policy.note_time(readback.batch, readback.drafts, seconds)
+            for row, request in requests.items():
+                if readback.batch and results[row].tokens:
+                    self.runner.lengths[row] += len(results[row].tokens)
+                    self.steps.policy.note_drafts(readback.drafts, results[row].accepted, len(requests))
+                self._extend(request, results[row])
+            ended = [
+                slot for slot, request in self.active.items() if request.stopped or len(request.tokens) == request.count
+            ]
             for slot in ended:
                 del self.active[slot]
 
-    def _extend(self, reply: _Reply, outcome: Outcome) -> None:
-        reply.queued -= 1
-        reply.drafted += outcome.drafted
-        reply.accepted += outcome.accepted
-        reply.times += [time.perf_counter()] * len(outcome.tokens)
-        for token in outcome.tokens:
-            reply.stopped = token in self.stop_tokens
-            if not reply.stopped:
-                reply.tokens.append(token)
-                self.on_token(reply.index, token)
-        if outcome.not_finite:
+    def _extend(self, request: _Request, result: StepResult) -> None:
+        request.queued -= 1
+        request.drafted += result.drafted
+        request.accepted += result.accepted
+        request.times += [time.perf_counter()] * len(result.tokens)
+        for token in result.tokens:
+            request.stopped = token in self.stop_tokens
+            if not request.stopped:
+                request.tokens.append(token)
+                self.on_token(request.index, token)
+        if result.not_finite:
             raise NotFiniteError(
-                f"the model's logits are not finite at token {len(reply.tokens) + 1:,} of the reply to prompt "
-                f"{reply.index}: its file is damaged, or {self.runner.plan.device} computes wrongly. "
+                f"the model's logits are not finite at token {len(request.tokens) + 1:,} of the reply to prompt "
+                f"{request.index}: its file is damaged, or {self.runner.plan.device} computes wrongly. "
                 "`tritonkern check MODEL` shows which"
             )

@@ -1,4 +1,4 @@
-"""Reads a prompt from where it leaves the sequence that is already in the cache."""
+"""Prefix caching for a conversation: prefills a prompt only from where it leaves the cached sequence."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 class Prefix:
     """The `tokens` that a conversation left in slot 0, and how many of them its last prompt `reused`.
 
-    A recurrent state cannot be taken back, so one copy of it is kept, from the last token that is expected to last.
+    A recurrent state cannot be rolled back, so one checkpoint is kept, at the last token that is expected to last.
     """
 
     def __init__(self) -> None:
@@ -23,9 +23,9 @@ class Prefix:
         self.reused, self._rewinds, self._whole = 0, -1, False
         self._checkpoint = Checkpoint(0, [])
 
-    def read(self, runner: Runner, prompt: Tensor, ids: list[int], lasting: int) -> Tensor:
+    def prefill(self, runner: Runner, prompt: Tensor, ids: list[int], lasting: int) -> Tensor:
         """Make `prompt` (as a list, `ids`) the sequence, and return its last logits. `lasting` tokens should stay."""
-        # One token at least is read, for its logits.
+        # One token at least is prefilled, for its logits.
         shared = shared_length(self.tokens, ids[:-1]) if self._rewinds == runner.rewinds[0] else 0
         if self._checkpoint.length > shared:
             self._checkpoint = Checkpoint(0, [])

@@ -90,13 +90,13 @@ def _end_of_zeros(descriptor: int, position: int, limit: int) -> int:
     return limit
 
 
-def _cuts_row(descriptor: int, info: TensorInfo, at: int, edge: int, outward: int) -> bool:
-    """Whether zeros end at `edge` inside a row of dense weights, which lie after it if `outward` is 1, else before."""
+def _cuts_row(descriptor: int, info: TensorInfo, at: int, edge: int, out_proj: int) -> bool:
+    """Whether zeros end at `edge` inside a row of dense weights, which lie after it if `out_proj` is 1, else before."""
     row = info.byte_shape[-1]
-    dense = edge if outward > 0 else edge - DENSE_BYTES
-    if (edge - at) * outward % row <= SLACK_BYTES or not at <= dense <= at + info.nbytes - DENSE_BYTES:
+    dense = edge if out_proj > 0 else edge - DENSE_BYTES
+    if (edge - at) * out_proj % row <= SLACK_BYTES or not at <= dense <= at + info.nbytes - DENSE_BYTES:
         return False
     # In a matrix with padded columns, the next row has the same zeros.
-    columns = edge + outward * row - (SLACK_BYTES if outward > 0 else 0)
+    columns = edge + out_proj * row - (SLACK_BYTES if out_proj > 0 else 0)
     padded = at <= columns <= at + info.nbytes - SLACK_BYTES and not any(os.pread(descriptor, SLACK_BYTES, columns))
     return not padded and bytes(4) not in os.pread(descriptor, DENSE_BYTES, dense)

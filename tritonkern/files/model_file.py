@@ -47,7 +47,7 @@ class ModelFile:
             return torch.empty(info.byte_shape, dtype=torch.uint8, device=device)
         return self.source(info, device)
 
-    def read_in_pieces(self, name: str, device: torch.device, count: int) -> Iterator[Tensor]:
+    def read_in_chunks(self, name: str, device: torch.device, count: int) -> Iterator[Tensor]:
         """What `read` gives, `count` entries of its first axis at a time. A file's are read only when reached."""
         if not isinstance(self.source, _FileSource):
             yield from self.read(name, device).split(count)

@@ -10,16 +10,17 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from tritonkern.engine.plan import DEFAULT_DRAFTS, Plan, make_plan, passed_on
+from tritonkern.engine.plan import Plan
+from tritonkern.engine.planner import DEFAULT_DRAFTS, activation_dtype, make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.selftest.kernels import check_kernels
 from tritonkern.engine.selftest.transfers import check_model_graphs, check_transfers
 from tritonkern.engine.warmup import load_kernels, prepare_graphs, why_no_warm_up
 from tritonkern.files.model_file import ModelFile, open_model
 from tritonkern.model.model import Model, plain_tensors
-from tritonkern.nets.build import build_head, build_network
-from tritonkern.nets.decoder import Network
-from tritonkern.nets.reader import Home, Reader
+from tritonkern.nets.build import build_decoder, build_head
+from tritonkern.nets.decoder import Decoder
+from tritonkern.nets.reader import Placement, Reader
 from tritonkern.runtime.discovery import choose_devices, wider_choices
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError
 from tritonkern.text.tokenizer import load_tokenizer
@@ -60,14 +61,16 @@ def plan_load(
     raise refusals[:2][-1]  # that of all the GPUs, if there are several
 
 
-def read_network(file: ModelFile, plan: Plan, on_read: Callable[[int], object] = lambda nbytes: None) -> Network:
+def read_decoder(file: ModelFile, plan: Plan, on_read: Callable[[int], object] = lambda nbytes: None) -> Decoder:
     """Put each weight on its stage's device."""
-    last = Reader(file, plan.device, passed_on(plan.device), on_read, kv_cache=plan.kv_cache)
-    homes = tuple(Home(stage.blocks.start, stage.device, passed_on(stage.device)) for stage in plan.stages)
-    network = build_network(replace(last, homes=homes, copies_embedding=plan.copies_embedding))
+    last = Reader(file, plan.device, activation_dtype(plan.device), on_read, kv_cache=plan.kv_cache)
+    placements = tuple(
+        Placement(stage.blocks.start, stage.device, activation_dtype(stage.device)) for stage in plan.stages
+    )
+    decoder = build_decoder(replace(last, placements=placements, copies_embedding=plan.copies_embedding))
     if plan.drafting.file:
-        return network.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), network))
-    return network
+        return decoder.with_head(build_head(replace(last, file=plan.drafting.file, used=set()), decoder))
+    return decoder
 
 
 def _make_first_requests(model: Model) -> None:
@@ -107,14 +110,14 @@ def load(
         logging.getLogger("tritonkern").warning("Running without MTP: %s", plan.drafting.note)
     plan, hidden, warms_up = check_transfers(plan), None if progress else True, not why_no_warm_up(plan)
     with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-        network = read_network(file, plan, bar.update)
+        decoder = read_decoder(file, plan, bar.update)
     if warms_up:
-        check_kernels(network, plan, load_kernels(plan, progress))
+        check_kernels(decoder, plan, load_kernels(plan, progress))
     torch.cuda.empty_cache()  # what repacking and the checks used, before the cache and the states can settle in it
-    model = Model(file.name, Runner(network, plan), tokenizer)
+    model = Model(file.name, Runner(decoder, plan), tokenizer)
     if warms_up:
         if all(device.type == "cuda" for device in plan.devices):  # these passes would take a stage on the CPU minutes
-            prepare_graphs(model.rounds, partial(tqdm, leave=False, disable=hidden))
-            check_model_graphs(model.rounds)
+            prepare_graphs(model.steps, partial(tqdm, leave=False, disable=hidden))
+            check_model_graphs(model.steps)
         _make_first_requests(model)
     return model

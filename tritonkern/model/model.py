@@ -1,4 +1,4 @@
-"""The model that `load` returns, and conversations with it."""
+"""The model that `load` returns."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,57 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonkern.engine.generation import Generation, Loop, Options, read_afresh
-from tritonkern.engine.plan import gibibytes
-from tritonkern.engine.prefix import Prefix, shared_length
-from tritonkern.engine.rounds import Rounds
+from tritonkern.engine.decode_step import DecodeSteps
+from tritonkern.engine.generation import Generation, Loop, Options, prefill_afresh
+from tritonkern.engine.memory import gibibytes
 from tritonkern.engine.runner import Runner
+from tritonkern.model.conversation import Conversation
+from tritonkern.model.streaming import OnToken, ReplyStream, check_callback, without_index
 from tritonkern.runtime.checks import as_token_ids
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
-from tritonkern.text.chat_template import Message
+from tritonkern.text.messages import Message
 from tritonkern.text.tokenizer import Tokenizer
 
 TokenIds = Sequence[int] | Tensor
 Prompt = TokenIds | str | Sequence[Message]
-OnToken = Callable[[int, str], object]
 # The cache outlives a call, and a tensor made in a caller's inference mode could not be updated outside it.
 plain_tensors = torch.inference_mode(False)
-
-
-def _check_callback(on_token: object) -> None:
-    if on_token is not None and not callable(on_token):
-        raise TypeError(f"on_token must be a function, not {type(on_token).__name__}")
-
-
-def _without_index(on_token: OnToken | None) -> Callable[[int, int, str], object] | None:
-    _check_callback(on_token)
-    return None if on_token is None else lambda _, token, text: on_token(token, text)
-
-
-class _ReplyStream:
-    """Calls `on_token` for each token of a reply, with texts that add up to the reply's.
-
-    A token that ends inside a character is held until the next: if none comes, its text ends with U+FFFD.
-    """
-
-    def __init__(self, tokenizer: Tokenizer | None, on_token: OnToken) -> None:
-        self._text, self._on_token = tokenizer.stream() if tokenizer else None, on_token
-        self._held: tuple[int, str] | None = None
-
-    def add(self, token: int) -> None:
-        self._release("")
-        self._held = token, self._text.step(token) if self._text else ""
-        if not (self._text and self._text.is_inside_character):
-            self._release("")
-
-    def finish(self) -> None:
-        self._release(self._text.finish() if self._text else "")
-
-    def _release(self, ending: str) -> None:
-        if self._held:
-            (token, text), self._held = self._held, None
-            self._on_token(token, text + ending)
 
 
 class Model:
@@ -70,10 +35,10 @@ class Model:
     """
 
     def __init__(self, name: str, runner: Runner, tokenizer: Tokenizer | None) -> None:
-        self.name, self.runner, self.rounds, self.tokenizer = name, runner, Rounds(runner), tokenizer
+        self.name, self.runner, self.steps, self.tokenizer = name, runner, DecodeSteps(runner), tokenizer
         self.device, self.context = runner.plan.device, runner.plan.context
-        self.devices, self.vocabulary = runner.plan.devices, runner.network.vocabulary
-        self.mtp, self.drafter = runner.network.head is not None, runner.plan.drafting.note
+        self.devices, self.vocabulary = runner.plan.devices, runner.decoder.vocabulary
+        self.mtp, self.drafter = runner.decoder.head is not None, runner.plan.drafting.note
         self._turn = threading.RLock()
 
     def __repr__(self) -> str:
@@ -114,7 +79,7 @@ class Model:
         model.
         """
         settings = Options(temperature, max_tokens=max_tokens, **options)
-        return self._generate([prompt], settings, _without_index(on_token))[0]
+        return self._generate([prompt], settings, without_index(on_token))[0]
 
     def generate_batch(
         self,
@@ -128,10 +93,10 @@ class Model:
         """`generate` for each prompt, `load`'s `batch` at a time. `on_token` first gets the prompt's index."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        _check_callback(on_token)
+        check_callback(on_token)
         return self._generate(prompts, Options(temperature, max_tokens=max_tokens, **options), on_token)
 
-    def conversation(self, system: str | None = None, **variables: Any) -> "Conversation":
+    def conversation(self, system: str | None = None, **variables: Any) -> Conversation:
         """`variables`, such as `enable_thinking=False`, go to the chat template."""
         return Conversation(self, system, variables)
 
@@ -141,23 +106,21 @@ class Model:
         prompts: Sequence[Prompt],
         options: Options,
         on_token: Callable[[int, int, str], object] | None,
-        read: Callable[[Runner, Tensor, int], Tensor] = read_afresh,
+        prefill: Callable[[Runner, Tensor, int], Tensor] = prefill_afresh,
     ) -> list[Generation]:
         tokenizer, tokens = self.tokenizer, [self._on_device("prompt", self._encode(prompt)) for prompt in prompts]
         if not all(map(len, tokens)):
             raise ValueError("the prompt is empty; it needs at least one token")
         if options.stop_tokens is None and tokenizer:
             options = replace(options, stop_tokens=tokenizer.stop_tokens)
-        streams = (
-            [_ReplyStream(tokenizer, partial(on_token, index)) for index in range(len(tokens))] if on_token else []
-        )
+        streams = [ReplyStream(tokenizer, partial(on_token, index)) for index in range(len(tokens))] if on_token else []
 
         def report(index: int, token: int) -> None:
             if streams:
                 streams[index].add(token)
 
         with self._turn:
-            results = Loop(self.rounds, options, report, read).run(tokens)
+            results = Loop(self.steps, options, report, prefill).run(tokens)
         for stream in streams:
             stream.finish()
         return [replace(result, text=tokenizer.decode(result.tokens)) if tokenizer else result for result in results]
@@ -180,45 +143,3 @@ class Model:
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
         return torch.tensor(ids, dtype=torch.int64, device=self.device)
-
-
-class Conversation:
-    """A chat that keeps the model's state between turns. `messages` is its history, and may be edited.
-
-    Any other use of the model in between is safe: the next turn then reads the whole history again.
-    """
-
-    def __init__(self, model: Model, system: str | None, variables: Mapping[str, Any]) -> None:
-        self.model, self.variables, self._tokenizer = model, variables, model._text_tokenizer()
-        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        self._prefix = Prefix()
-
-    def send(
-        self,
-        text: str,
-        max_tokens: int = 1024,
-        temperature: float = 0.0,
-        *,
-        on_token: OnToken | None = None,
-        **options: Any,
-    ) -> Generation:
-        """Add the user's message and the model's reply, with the arguments of `generate`. An error adds neither."""
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a string, not {type(text).__name__}")
-        settings, prefix = Options(temperature, max_tokens=max_tokens, **options), self._prefix
-        messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = self._tokenizer.encode_chat(messages, **self.variables)
-        # A template may rewrite the end of this prompt once the turn is history. A made-up next turn shows from where.
-        later = [*messages, {"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
-        lasting = shared_length(prompt, self._tokenizer.encode_chat(later, **self.variables))
-
-        def read(runner: Runner, tokens: Tensor, slot: int) -> Tensor:
-            return prefix.read(runner, tokens, prompt, lasting)
-
-        with self.model._turn:
-            prefix.reused = 0
-            (result,) = self.model._generate([prompt], settings, _without_index(on_token), read)
-            if max_tokens:
-                prefix.extend(self.model.runner, prompt + result.tokens)
-        self.messages += [messages[-1], {"role": "assistant", "content": result.text}]
-        return replace(result, cached_tokens=prefix.reused)

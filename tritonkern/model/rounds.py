@@ -1,5 +1,5 @@
 """The base class of custom drafters, under its public name."""
 
-from tritonkern.engine.rounds import Drafter
+from tritonkern.engine.decode_step import Drafter
 
 __all__ = ["Drafter"]

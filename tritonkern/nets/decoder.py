@@ -1,4 +1,4 @@
-"""The shape that every architecture has: an embedding, blocks on a residual stream, and an output matrix."""
+"""The decoder that every architecture is: an embedding, blocks on a residual stream, and an output matrix."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from copy import copy
@@ -7,29 +7,34 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tritonkern.cache.slots import Cache, Room, State, Step
+from tritonkern.cache.slots import Cache
+from tritonkern.cache.states import CacheShape, LayerState
 from tritonkern.layers.norms import add_rms_norm
 from tritonkern.mmq import Experts, matmul
 from tritonkern.mmq.prologue import Rows
-from tritonkern.nets.reader import Home, Reader
+from tritonkern.nets.batch import ForwardBatch
+from tritonkern.nets.reader import Placement, Reader
 from tritonkern.quant import QuantWeight, embed
 from tritonkern.runtime.errors import ModelFileError
 
 if TYPE_CHECKING:
-    from tritonkern.nets.mtp_head import Head
+    from tritonkern.nets.mtp_head import MtpHead
+
+if TYPE_CHECKING:
+    pass
 
 
 class Block(Protocol):
-    """Maps normalised rows to one or two branches [T, D], whose sum is added to the residual.
+    """A mixer or feed-forward. It maps normalised rows to one or two branches [T, D], which are added to the residual.
 
-    `scratch` counts the values that it makes on the way, for one token.
+    `scratch` counts the elements of its intermediate activations, for one token.
     """
 
     scratch: int
 
-    def new_state(self, room: Room) -> State: ...
+    def new_state(self, shape: CacheShape) -> LayerState: ...
 
-    def __call__(self, x: Rows, state: Any, step: Step) -> tuple[Tensor, ...]: ...
+    def __call__(self, x: Rows, state: Any, batch: ForwardBatch) -> tuple[Tensor, ...]: ...
 
 
 class Layer(NamedTuple):
@@ -41,7 +46,7 @@ class Layer(NamedTuple):
 
 
 def layer(reader: Reader, norm: str, block: Block) -> Layer:
-    return Layer(reader.layer, reader.floats(f"{norm}.weight", reader.settings.width), block)
+    return Layer(reader.layer, reader.floats(f"{norm}.weight", reader.hparams.hidden_size), block)
 
 
 def weights_of(part: object) -> Iterator[QuantWeight]:
@@ -64,27 +69,27 @@ def layer_kinds(layers: Iterable[Layer]) -> list[Layer]:
     return list(firsts.values())
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """The float32 residual [T, D], and the branches that the next norm will add to it."""
 
     residual: Tensor
     branches: tuple[Tensor, ...] = ()
 
-    def rows(self, index: Tensor) -> "Stream":
-        return Stream(
+    def rows(self, index: Tensor) -> "ResidualStream":
+        return ResidualStream(
             self.residual.index_select(0, index), tuple(each.index_select(0, index) for each in self.branches)
         )
 
 
-class Span(NamedTuple):
-    """The layers that one stage runs."""
+class PipelineStage(NamedTuple):
+    """The layers on one device of a split model, and their activations' type."""
 
     device: torch.device
     dtype: torch.dtype
     layers: slice
 
 
-class Stack:
+class LayerStack:
     """Layers on a residual stream, then a norm and an output matrix. It keeps no state of its own."""
 
     def __init__(
@@ -96,34 +101,36 @@ class Stack:
         branch_scale: float = 1.0,
     ) -> None:
         self.device, self.dtype = reader.device, reader.dtype
-        self.width, self.eps, self.branch_scale = reader.settings.width, reader.settings.eps, branch_scale
+        self.hidden_size, self.eps, self.branch_scale = reader.hparams.hidden_size, reader.hparams.eps, branch_scale
         self.layers, self.output_norm, self.output = list(layers), output_norm, output
 
-    def normalise(self, stream: Stream, weight: Tensor) -> Rows:
+    def normalise(self, stream: ResidualStream, weight: Tensor) -> Rows:
         """Adds the branches to the residual in place, so a stream is normalised once."""
         return add_rms_norm(stream.residual, stream.branches, weight, self.eps, self.branch_scale)
 
-    def run(self, stream: Stream, states: Sequence[State], step: Step, layers: slice = slice(None)) -> Stream:
+    def run(
+        self, stream: ResidualStream, states: Sequence[LayerState], batch: ForwardBatch, layers: slice = slice(None)
+    ) -> ResidualStream:
         for (_, norm, block), state in zip(self.layers[layers], states[layers], strict=True):
-            x, stream = self.normalise(stream, norm), Stream(stream.residual)
-            stream = Stream(stream.residual, block(x, state, step))
+            x, stream = self.normalise(stream, norm), ResidualStream(stream.residual)
+            stream = ResidualStream(stream.residual, block(x, state, batch))
         return stream
 
-    def outputs(self, stream: Stream) -> Rows:
+    def outputs(self, stream: ResidualStream) -> Rows:
         return self.normalise(stream, self.output_norm)
 
     def logits(self, outputs: Rows) -> Tensor:
         return matmul(outputs, self.output, out_dtype=torch.float32)
 
 
-class Network(Stack):
+class Decoder(LayerStack):
     """A model's trunk, and its MTP head if it runs with one.
 
-    It has a span for each stage. `device` and `dtype` are those of the last, which holds the output and the head, and
-    reads `last_embedding` for them.
+    A model on one device has one of `stages`. `device` and `dtype` are those of the last stage, which holds the output
+    matrix and the MTP head, and `last_embedding` for them.
     """
 
-    head: "Head | None" = None
+    head: "MtpHead | None" = None
 
     def __init__(
         self,
@@ -137,43 +144,49 @@ class Network(Stack):
         self.vocabulary = reader.shape("token_embd.weight")[0]
         if not self.vocabulary:
             raise ModelFileError("tensor token_embd.weight is empty")
-        shape = self.vocabulary, reader.settings.width
+        shape = self.vocabulary, reader.hparams.hidden_size
         self.embedding = reader.block(0).block(None).matrix("token_embd", *shape)
         self.last_embedding = reader.matrix("token_embd", *shape) if reader.copies_embedding else self.embedding
         output = reader.matrix("output", *shape) if reader.has("output.weight") else self.last_embedding
         # The output matrix is linear, so the norm's weight can carry the scale of the logits.
         output_norm = reader.floats("output_norm.weight", shape[1]) * logit_scale
         super().__init__(reader, layers, output_norm, output, branch_scale)
-        homes, blocks = reader.homes or [Home(0, self.device, self.dtype)], [each.index_in_file for each in self.layers]
-        cuts = [0, *(blocks.index(home.first_block) for home in homes[1:]), None]
-        self.spans = [Span(home.device, home.dtype, slice(*cuts[at : at + 2])) for at, home in enumerate(homes)]
+        placements = reader.placements or [Placement(0, self.device, self.dtype)]
+        blocks = [each.index_in_file for each in self.layers]
+        cuts = [0, *(blocks.index(placement.first_block) for placement in placements[1:]), None]
+        self.stages = [
+            PipelineStage(placement.device, placement.dtype, slice(*cuts[at : at + 2]))
+            for at, placement in enumerate(placements)
+        ]
 
-    def with_head(self, head: "Head | None") -> "Network":
-        """A network that shares this one's weights."""
-        network = copy(self)
-        network.head = head
-        return network
+    def with_head(self, head: "MtpHead | None") -> "Decoder":
+        """A decoder that shares this one's weights."""
+        decoder = copy(self)
+        decoder.head = head
+        return decoder
 
-    def shortened(self) -> "Network":
-        """A network that runs the same kernels in fewer layers: each stage's first of each kind, and its last."""
-        network = copy(self)
-        network.layers, network.spans = [], []
-        for span in self.spans:
-            first, layers = len(network.layers), self.layers[span.layers]
-            network.layers += [*layer_kinds(layers), layers[-1]]
-            network.spans.append(span._replace(layers=slice(first, len(network.layers))))
-        return network
+    def shortened(self) -> "Decoder":
+        """A decoder that runs the same kernels in fewer layers: each stage's first of each kind, and its last."""
+        decoder = copy(self)
+        decoder.layers, decoder.stages = [], []
+        for stage in self.stages:
+            first, layers = len(decoder.layers), self.layers[stage.layers]
+            decoder.layers += [*layer_kinds(layers), layers[-1]]
+            decoder.stages.append(stage._replace(layers=slice(first, len(decoder.layers))))
+        return decoder
 
-    def new_cache(self, room: Room) -> Cache:
+    def new_cache(self, shape: CacheShape) -> Cache:
         blocks = [*(layer.block for layer in self.layers), *(self.head.blocks() if self.head else ())]
-        return Cache(blocks, room, self.device)
+        return Cache(blocks, shape, self.device)
 
-    def forward(self, inputs: Sequence[Tensor], cache: Cache, step: Step, span: Span) -> Stream:
-        """A stage's pass, of batch * n rows. The first takes tokens [batch, n], and the others a stream's tensors."""
-        if span.layers.start:
-            stream = Stream(inputs[0], tuple(inputs[1:]))
+    def forward(
+        self, inputs: Sequence[Tensor], cache: Cache, batch: ForwardBatch, stage: PipelineStage
+    ) -> ResidualStream:
+        """One stage's layers. The first stage takes tokens [sequences, n], and the others a residual and branches."""
+        if stage.layers.start:
+            stream = ResidualStream(inputs[0], tuple(inputs[1:]))
         else:
-            stream = Stream(embed(self.embedding, inputs[0].flatten()))
+            stream = ResidualStream(embed(self.embedding, inputs[0].flatten()))
             if self.embedding_scale != 1:
                 stream.residual.mul_(self.embedding_scale)
-        return self.run(stream, cache.states[: len(self.layers)], step, span.layers)
+        return self.run(stream, cache.states[: len(self.layers)], batch, stage.layers)

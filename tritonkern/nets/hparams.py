@@ -1,4 +1,4 @@
-"""Checked access to the keys of a model's architecture."""
+"""A model's hyperparameters: checked access to the GGUF keys of its architecture."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 
 
-class Settings(NamedTuple):
+class Hparams(NamedTuple):
     """Keys are given without the architecture's prefix. With `layer` set, an array gives its entry for that layer."""
 
     metadata: Mapping[str, Any]
@@ -49,11 +49,11 @@ class Settings(NamedTuple):
     def wrong(self, key: str, expected: str) -> ModelFileError:
         value = self.get(key)
         found = "missing" if value is None else f"{value!r:.60}"
-        place = "" if self.layer is None else f" for block {self.layer}"
-        return ModelFileError(f"the key {self.architecture}.{key} is {found}{place}; expected {expected}")
+        where = "" if self.layer is None else f" for block {self.layer}"
+        return ModelFileError(f"the key {self.architecture}.{key} is {found}{where}; expected {expected}")
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.count("embedding_length")
 
     @property

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tritonkern.engine.plan import make_plan
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.files.model_file import ModelFile
 from tritonkern.model.model import Model
@@ -28,7 +28,7 @@ GPU_LAYERS, CPU_LAYERS = 26, 4
 
 
 @dataclass(frozen=True)
-class Workload:
+class PrefillWorkload:
     lengths: Sequence[int]
     repetitions: int
     warm_ups: int
@@ -66,10 +66,10 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 
 def _read_prompt(runner: Runner, tokens: Tensor, logits: list[Tensor]) -> None:
     runner.clear()
-    logits.append(runner.prefill(tokens.to(runner.network.device)))
+    logits.append(runner.prefill(tokens.to(runner.decoder.device)))
 
 
-def _time_length(model: Model, length: int, workload: Workload) -> dict[str, Any]:
+def _time_length(model: Model, length: int, workload: PrefillWorkload) -> dict[str, Any]:
     tokens = torch.randint(model.vocabulary, (length,), generator=torch.Generator().manual_seed(length))
     logits: list[Tensor] = []
     run = partial(_read_prompt, model.runner, tokens, logits)
@@ -87,7 +87,7 @@ def _time_length(model: Model, length: int, workload: Workload) -> dict[str, Any
     return result
 
 
-def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> dict[str, Any]:
+def measure(model: Model, workload: PrefillWorkload, say: Callable[[str], object]) -> dict[str, Any]:
     """Check the blocks, then time each length. Raises CheckError, and returns no speed, if anything is wrong."""
     runner = model.runner
     runner.reserve(max(workload.lengths))
@@ -99,7 +99,7 @@ def measure(model: Model, workload: Workload, say: Callable[[str], object]) -> d
     parts = (part for length, most in sizes.items() for part in (min(length, most), length % most) if part)
     passes, has_kernels = set(map(runner.pass_length, parts)), any(map(runs_kernels, model.devices))
     # The references have no tiles, so one size stands for all.
-    checks = check_blocks(runner.network, sorted(passes) if has_kernels else [CHECKED_TOKENS])
+    checks = check_blocks(runner.decoder, sorted(passes) if has_kernels else [CHECKED_TOKENS])
     blocks, worst = len({(check.block, check.kind) for check in checks}), max(check.error for check in checks)
     say(f"Checked {blocks} blocks against the float64 reference: the largest relative error is {worst:.1e}.")
     return {

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from tritonkern.engine.decode_step import DecodeSteps, Drafter
 from tritonkern.engine.generation import Generation
-from tritonkern.engine.plan import DEFAULT_DRAFTS, Drafting
-from tritonkern.engine.rounds import Drafter, Rounds
+from tritonkern.engine.plan import Drafting
+from tritonkern.engine.planner import DEFAULT_DRAFTS
 from tritonkern.engine.runner import Runner
 from tritonkern.model.model import Model
 from tritonkern.timing.block_check import CheckError, check_blocks
@@ -21,7 +22,7 @@ REPORT_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Workload:
+class DecodeWorkload:
     """Each of `acceptances` is a run with MTP: with a ScriptedDrafter, or for None with the head's own tokens."""
 
     prompt: Sequence[int]
@@ -52,15 +53,15 @@ class ScriptedDrafter(Drafter):
         spoiled = torch.rand(right.shape, generator=torch.Generator().manual_seed(seed)) >= acceptance
         self.scripts = ((right + spoiled) % model.vocabulary).to(model.device)
         self._by_slot = self.scripts.new_zeros((model.runner.plan.slots, right.shape[1]))
-        self._places = torch.arange(model.runner.plan.drafting.drafts, device=model.device)
+        self._offsets = torch.arange(model.runner.plan.drafting.drafts, device=model.device)
 
     def begin(self, prompt: int, slot: int) -> None:
         self._by_slot[slot] = self.scripts[prompt]
 
-    def draft(self, rounds: Rounds, batch: int, length: int) -> None:
-        super().draft(rounds, batch, length)
-        places = (rounds.positions[:batch, None] + self._places[:length]).clamp_(max=self.scripts.shape[1] - 1)
-        rounds.drafts[:batch, :length] = self._by_slot[:batch].gather(1, places)
+    def draft(self, steps: DecodeSteps, batch: int, length: int) -> None:
+        super().draft(steps, batch, length)
+        offsets = (steps.positions[:batch, None] + self._offsets[:length]).clamp_(max=self.scripts.shape[1] - 1)
+        steps.drafts[:batch, :length] = self._by_slot[:batch].gather(1, offsets)
 
 
 def without_mtp(model: Model) -> Model:
@@ -68,7 +69,7 @@ def without_mtp(model: Model) -> Model:
     if not model.mtp:
         return model
     plan = replace(model.runner.plan, drafting=Drafting("MTP was turned off"))
-    return Model(model.name, Runner(model.runner.network.with_head(None), plan), model.tokenizer)
+    return Model(model.name, Runner(model.runner.decoder.with_head(None), plan), model.tokenizer)
 
 
 def _rate(results: list[Generation]) -> float:
@@ -91,9 +92,9 @@ def _summary(runs: list[list[Generation]], mtp: bool, acceptance: float | None) 
     }
 
 
-def measure(model: Model, workload: Workload) -> dict[str, Any]:
+def measure(model: Model, workload: DecodeWorkload) -> dict[str, Any]:
     """Check the blocks, then time greedy replies. Raises CheckError, and returns no speed, if two replies differ."""
-    checks = check_blocks(model.runner.network, [DEFAULT_DRAFTS + 1], decoding=True)
+    checks = check_blocks(model.runner.decoder, [DEFAULT_DRAFTS + 1], decoding=True)
     plain, prompts = without_mtp(model), [workload.prompt] * workload.batch
     expected = [result.tokens for result in plain.generate_batch(prompts, workload.tokens, stop_tokens=())]
 

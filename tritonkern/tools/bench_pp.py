@@ -9,7 +9,7 @@ from tritonkern.mmq.schedule import STREAM_K_VARIABLE, forcing_stream_k, stream_
 from tritonkern.model.loading import load
 from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.display import markdown_table
-from tritonkern.timing.pp import Workload, default_model, measure
+from tritonkern.timing.pp import PrefillWorkload, default_model, measure
 from tritonkern.tools.options import add_placement, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell
 
@@ -45,7 +45,8 @@ def run(options: argparse.Namespace) -> None:
     with forcing_stream_k(stream_k):
         model = load(file, options.device, mtp=False, context=max(lengths), kv_cache=options.kv_cache)
         repetitions = options.repetitions or (5 if on_gpu else 2)
-        report = measure(model, Workload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile), say)
+        workload = PrefillWorkload(lengths, repetitions, int(on_gpu), options.micro_batch, options.profile)
+        report = measure(model, workload, say)
     report["stream_k"] = next(name for name, value in STREAM_K.items() if value is stream_k)
     report["model"] = describe_model(file, model, note)
     print(json.dumps(report, indent=2) if options.json else _tables(report))

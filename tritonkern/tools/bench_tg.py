@@ -12,7 +12,7 @@ from tritonkern.runtime.discovery import choose_devices
 from tritonkern.runtime.display import markdown_table
 from tritonkern.synthetic.model import synthetic_model
 from tritonkern.text.tokenizer import load_tokenizer
-from tritonkern.timing.tg import Workload, measure
+from tritonkern.timing.tg import DecodeWorkload, measure
 from tritonkern.tools.options import add_mtp, add_placement, positive, say
 from tritonkern.tools.reports import describe_model, model_cells, note_cpu, rate_cell
 
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         prompt or torch.randint(model.vocabulary, (options.depth,), generator=torch.Generator().manual_seed(0)).tolist()
     )
     runs = options.repetitions or (5 if on_gpu else 1), int(on_gpu)
-    report = measure(model, Workload(prompt, tokens, acceptances, *runs, options.batch, options.draft_length))
+    report = measure(model, DecodeWorkload(prompt, tokens, acceptances, *runs, options.batch, options.draft_length))
     report["model"] = describe_model(file, model, note)
     print(json.dumps(report, indent=2) if options.json else _table(report))
 

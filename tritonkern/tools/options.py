@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from tritonkern.engine.plan import DEFAULT_DRAFTS, KV_CACHES
+from tritonkern.engine.planner import DEFAULT_DRAFTS, KV_CACHES
 from tritonkern.runtime.display import one_line
 
 # What llama.cpp's users give -ngl to mean every layer.

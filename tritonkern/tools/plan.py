@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from tritonkern.engine.plan import Plan, Stage
+from tritonkern.engine.plan import Plan, StagePlan
 from tritonkern.engine.warmup import model_launches, why_no_warm_up
 from tritonkern.files.model_file import ModelFile
 from tritonkern.model.loading import plan_load
@@ -32,12 +32,12 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if options.json else _text(report))
 
 
-def _stage(stage: Stage, capacity: int, micro_batch: int) -> dict[str, Any]:
+def _stage(stage: StagePlan, capacity: int, micro_batch: int) -> dict[str, Any]:
     memory = {
-        "weights": stage.needs.weights,
-        "states": stage.needs.states,
-        "kv_cache": capacity * stage.needs.cache,
-        "scratch": micro_batch * stage.needs.scratch + stage.reserved_bytes,
+        "weights": stage.memory.weights,
+        "states": stage.memory.states,
+        "kv_cache": capacity * stage.memory.cache,
+        "scratch": micro_batch * stage.memory.scratch + stage.reserved_bytes,
     }
     return {
         "device": {"id": str(stage.device), **describe_device(stage.device)},
@@ -62,7 +62,7 @@ def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
         "context": {
             "tokens": plan.context,
             "allocated": plan.first_capacity,
-            "bytes_per_token": sum(stage.needs.cache for stage in plan.stages),
+            "bytes_per_token": sum(stage.memory.cache for stage in plan.stages),
             "kv_cache": plan.kv_cache,
             "batch": plan.slots,
             "micro_batch": micro_batch,

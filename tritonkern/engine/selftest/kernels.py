@@ -15,7 +15,7 @@ from torch import Tensor
 from tritonkern.engine.plan import Plan
 from tritonkern.engine.selftest.ops import Comparison
 from tritonkern.engine.warmup import run_every_variant
-from tritonkern.nets.decoder import Network
+from tritonkern.nets.decoder import Decoder
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.compiling import variant
 from tritonkern.runtime.device import DeviceProps
@@ -113,7 +113,7 @@ def _message(op: Op, args: dict[str, Any], kernels: Iterable[str], device: str, 
     )
 
 
-def check_kernels(network: Network, plan: Plan, launches: dict[DeviceProps, list[Launch]]) -> None:
+def check_kernels(decoder: Decoder, plan: Plan, launches: dict[DeviceProps, list[Launch]]) -> None:
     """Raises DeviceError if a kernel is wrong. `launches` are the model's variants, by which it is known next time."""
     verdicts = {props: Verdicts(props) for props in launches}
     models = {props: _digest(sorted(_variant_key(each, props) for each in launches[props])) for props in launches}
@@ -123,7 +123,7 @@ def check_kernels(network: Network, plan: Plan, launches: dict[DeviceProps, list
     try:
         with intercepting(checker):
             logit_bytes = min(MOST_LOGIT_BYTES, free_bytes(plan.device) // 4)
-            run_every_variant(network, replace(plan, graphs=False), launches.keys(), logit_bytes)
+            run_every_variant(decoder, replace(plan, graphs=False), launches.keys(), logit_bytes)
         for props, model in models.items():
             if not checker.undecided:
                 verdicts[props].passed.add(model)

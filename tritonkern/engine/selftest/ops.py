@@ -85,8 +85,9 @@ class Comparison:
                 continue
             if not expected.isfinite().all():
                 raise FloatingPointError("the op's weights are not finite")
-            rows = (each.flatten(2) if each.dim() > 2 else each for each in (out, expected))
-            error, worst = relative_error(out, expected), relative_error(*rows, per_row=True)
+            if out.dim() > 2:  # a row is all of a token's heads
+                out, expected = out.flatten(2), expected.flatten(2)
+            error, worst = relative_error(out, expected), relative_error(out, expected, per_row=True)
             if error > limit or worst > ROW_MARGIN * limit:
                 return f"its relative error is {error:.2g} ({worst:.2g} in the worst row), and the limit is {limit:.2g}"
         return None

@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tritonkern.engine.pipeline import Lane, send
+from tritonkern.engine.decode_step import DecodeSteps, Drafter
+from tritonkern.engine.pipeline import DeviceStream, send
 from tritonkern.engine.plan import Plan
-from tritonkern.engine.rounds import Drafter, Rounds
 from tritonkern.runtime.capture import capturing
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.sampling.settings import Sampling
@@ -32,7 +32,7 @@ def copy_is_sound(source: torch.device, target: torch.device, through_host: bool
     generator = torch.Generator()
     generator.seed()  # so that memory left by an earlier test cannot pass
     pattern = [torch.randint(1 << 31, (size,), generator=generator, dtype=torch.int32) for size in PATTERN_SIZES]
-    lanes = Lane.of_caller(source), Lane.of_caller(target)
+    lanes = DeviceStream.of_caller(source), DeviceStream.of_caller(target)
     return same_bits(send([each.to(source) for each in pattern], *lanes, through_host), pattern)
 
 
@@ -94,33 +94,33 @@ def check_transfers(plan: Plan) -> Plan:
     return plan
 
 
-def _short_reply(rounds: Rounds) -> list[Tensor]:
+def _short_reply(steps: DecodeSteps) -> list[Tensor]:
     """The logits and tokens of a prompt, of a step with drafts and of one without."""
-    runner, context = rounds.runner, rounds.runner.plan.context
-    prompt = torch.arange(min(PROMPT_TOKENS, context), device=runner.plan.device) % runner.network.vocabulary
+    runner, context = steps.runner, steps.runner.plan.context
+    prompt = torch.arange(min(PROMPT_TOKENS, context), device=runner.plan.device) % runner.decoder.vocabulary
     runner.clear()
-    rounds.begin(Sampling(), ())
+    steps.begin(Sampling(), ())
     results = [runner.prefill(prompt)]
-    rounds.start(0, results[0], context - len(prompt) + 1, rounds.positions[0])
-    for drafts in rounds.pacer.longest(1), 0:
-        results += rounds.run(1, drafts, Drafter())[:, 1].clone(), rounds.logits(1, 0).clone()
-    rounds.begin(Sampling(), ())
+    steps.start(0, results[0], context - len(prompt) + 1, steps.positions[0])
+    for drafts in steps.policy.longest(1), 0:
+        results += steps.run(1, drafts, Drafter())[:, 1].clone(), steps.logits(1, 0).clone()
+    steps.begin(Sampling(), ())
     runner.clear()
     return results
 
 
-def check_model_graphs(rounds: Rounds) -> None:
+def check_model_graphs(steps: DecodeSteps) -> None:
     """Turns the model's graphs off if their replay differs from a plain run."""
-    runner = rounds.runner
+    runner = steps.runner
     if not (graphs := runner.all_graphs()):
         return
-    replayed = _short_reply(rounds)
+    replayed = _short_reply(steps)
     for each in graphs:
         each.enabled = False
-    if same_bits(plain := _short_reply(rounds), replayed):
+    if same_bits(plain := _short_reply(steps), replayed):
         for each in graphs:
             each.enabled = True
-    elif same_bits(plain, _short_reply(rounds)):
+    elif same_bits(plain, _short_reply(steps)):
         _warn_of_graphs(runner.plan.device)
     else:
         raise DeviceError(

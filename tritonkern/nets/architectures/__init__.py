@@ -1,12 +1,12 @@
-"""One short file for each architecture. Its `build` makes the network from a reader and the readers of its blocks."""
+"""One short file for each architecture. Its `build` makes the decoder from a reader and the readers of its blocks."""
 
 from collections.abc import Callable, Iterable
 
 from tritonkern.nets.architectures import granitehybrid, llama, mamba2, nemotron_h, nemotron_h_moe, qwen3, qwen35
-from tritonkern.nets.decoder import Layer, Network
+from tritonkern.nets.decoder import Decoder, Layer
 from tritonkern.nets.reader import Reader
 
-ARCHITECTURES: dict[str, Callable[[Reader, Iterable[Reader]], Network]] = {
+ARCHITECTURES: dict[str, Callable[[Reader, Iterable[Reader]], Decoder]] = {
     "granitehybrid": granitehybrid.build,
     "llama": llama.build,
     "mamba2": mamba2.build,

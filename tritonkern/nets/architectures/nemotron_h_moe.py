@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from tritonkern.nets.architectures import nemotron_h
 from tritonkern.nets.blocks.attention import Attention
 from tritonkern.nets.blocks.feed_forward import Mixture
-from tritonkern.nets.decoder import Layer, Network, layer
+from tritonkern.nets.decoder import Decoder, Layer, layer
 from tritonkern.nets.reader import Reader
 
 
 def _experts(block: Reader) -> Mixture:
-    settings = block.settings
-    size = settings.count("expert_feed_forward_length")
-    return Mixture(block, size, "relu2", "sigmoid", renormalise=settings.flag("expert_weights_norm", False))
+    hparams = block.hparams
+    size = hparams.count("expert_feed_forward_length")
+    return Mixture(block, size, "relu2", "sigmoid", renormalise=hparams.flag("expert_weights_norm", False))
 
 
-def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
+def build(reader: Reader, blocks: Iterable[Reader]) -> Decoder:
     return nemotron_h.build(reader, blocks, _experts)
 
 

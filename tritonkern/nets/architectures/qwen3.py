@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from tritonkern.nets.blocks.attention import Attention, read_rope
 from tritonkern.nets.blocks.feed_forward import swiglu
-from tritonkern.nets.decoder import Network, layer
+from tritonkern.nets.decoder import Decoder, layer
 from tritonkern.nets.reader import Reader
 
 
-def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
+def build(reader: Reader, blocks: Iterable[Reader]) -> Decoder:
     rope = read_rope(reader.block(0), interleaved=False)
     layers = []
     for block in blocks:
         attention = Attention(block, rope, normalised=True)
         layers += [layer(block, "attn_norm", attention), layer(block, "ffn_norm", swiglu(block))]
-    return Network(reader, layers)
+    return Decoder(reader, layers)

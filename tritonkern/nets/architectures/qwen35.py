@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tritonkern.nets.blocks.attention import Attention, read_rope
 from tritonkern.nets.blocks.delta import Delta
 from tritonkern.nets.blocks.feed_forward import swiglu
-from tritonkern.nets.decoder import Layer, Network, layer
+from tritonkern.nets.decoder import Decoder, Layer, layer
 from tritonkern.nets.reader import Reader
 
 
@@ -15,12 +15,12 @@ def _layers(block: Reader, recurrent: bool) -> list[Layer]:
     return [layer(block, "attn_norm", mixer), layer(block, "post_attention_norm", swiglu(block, gated=True))]
 
 
-def build(reader: Reader, blocks: Iterable[Reader]) -> Network:
+def build(reader: Reader, blocks: Iterable[Reader]) -> Decoder:
     layers = []
     for block in blocks:
         # Converters give a block's kind in three different keys, or in none. Its tensors always show it.
         layers += _layers(block, recurrent=block.has("ssm_a") or block.has("ssm_out.weight"))
-    return Network(reader, layers)
+    return Decoder(reader, layers)
 
 
 def head_layers(block: Reader) -> list[Layer]:

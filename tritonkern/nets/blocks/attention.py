@@ -1,4 +1,4 @@
-"""The attention block, and reading a file's rope."""
+"""The attention block (GQA), and reading a file's RoPE settings."""
 
 from typing import Any
 
@@ -7,38 +7,40 @@ from torch import Tensor
 
 from tritonkern.attention.ops import attention, check_head_dim
 from tritonkern.attention.rope import HeadNorm, Rope, rope_and_store
-from tritonkern.cache.slots import KeyValues, Room, Step
+from tritonkern.cache.states import CacheShape, KVCache
 from tritonkern.layers.activations import ffn_activation
 from tritonkern.mmq.prologue import Rows
-from tritonkern.nets.hparams import Settings
+from tritonkern.nets.batch import ForwardBatch
+from tritonkern.nets.hparams import Hparams
+from tritonkern.nets.projection import read_projection
 from tritonkern.nets.reader import Reader
 from tritonkern.ref.attention import SCALE_SPAN
 from tritonkern.runtime.launch import ceil_div
 
 
-def head_size(settings: Settings) -> int:
-    size = settings.count("attention.key_length", settings.width // settings.count("attention.head_count"))
-    settings.require("attention.value_length", size)
+def head_size(hparams: Hparams) -> int:
+    size = hparams.count("attention.key_length", hparams.hidden_size // hparams.count("attention.head_count"))
+    hparams.require("attention.value_length", size)
     check_head_dim(size)
     return size
 
 
 def read_rope(reader: Reader, interleaved: bool) -> Rope:
     """Plain rope, linear scaling, and Llama 3's scaling, which a file gives as a divisor for each frequency."""
-    settings, whole = reader.settings, reader.block(None)
-    settings.require("rope.scaling.type", "none", "linear")
-    settings.require("rope.scaling.attn_factor", 1)
-    settings.require("rope.scaling.alpha", 0)
-    head_dim = head_size(settings)
-    turned = settings.count("rope.dimension_count", head_dim)
-    if turned % 2 or turned > head_dim:
-        raise settings.wrong("rope.dimension_count", f"an even number up to the head size, {head_dim}")
-    exponents = torch.arange(0, turned, 2, dtype=torch.float64, device="cpu") / turned
-    frequencies = settings.number("rope.freq_base", 10000.0) ** -exponents
-    if settings.get("rope.scaling.type") != "none":
-        frequencies /= settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
+    hparams, whole = reader.hparams, reader.block(None)
+    hparams.require("rope.scaling.type", "none", "linear")
+    hparams.require("rope.scaling.attn_factor", 1)
+    hparams.require("rope.scaling.alpha", 0)
+    head_dim = head_size(hparams)
+    rotary_dim = hparams.count("rope.dimension_count", head_dim)
+    if rotary_dim % 2 or rotary_dim > head_dim:
+        raise hparams.wrong("rope.dimension_count", f"an even number up to the head size, {head_dim}")
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim
+    frequencies = hparams.number("rope.freq_base", 10000.0) ** -exponents
+    if hparams.get("rope.scaling.type") != "none":
+        frequencies /= hparams.number("rope.scaling.factor", hparams.number("rope.scale_linear", 1.0))
     frequencies = frequencies.to(reader.device, torch.float32)
-    divisors = whole.optional_floats("rope_freqs.weight", turned // 2)
+    divisors = whole.optional_floats("rope_freqs.weight", rotary_dim // 2)
     return Rope(frequencies if divisors is None else frequencies / divisors, interleaved)
 
 
@@ -46,13 +48,13 @@ class Attention:
     """`normalised` gives queries and keys an RMS norm. If `gated`, each head's query is followed by its output gate."""
 
     def __init__(self, reader: Reader, rope: Rope | None, normalised: bool = False, gated: bool = False) -> None:
-        settings = reader.settings
-        settings.require("attention.causal", True)
-        self.heads, self.head_dim = settings.count("attention.head_count"), head_size(settings)
-        self.kv_heads = settings.count("attention.head_count_kv", self.heads)
+        hparams = reader.hparams
+        hparams.require("attention.causal", True)
+        self.heads, self.head_dim = hparams.count("attention.head_count"), head_size(hparams)
+        self.kv_heads = hparams.count("attention.head_count_kv", self.heads)
         if self.heads % self.kv_heads:
-            raise settings.wrong("attention.head_count_kv", f"a divisor of the {self.heads} heads")
-        self.scale = settings.number("attention.scale", self.head_dim**-0.5)
+            raise hparams.wrong("attention.head_count_kv", f"a divisor of the {self.heads} heads")
+        self.scale = hparams.number("attention.scale", self.head_dim**-0.5)
         self.rope = None
         if rope:  # through the host, since a direct copy between GPUs can corrupt data
             frequencies = rope.frequencies if rope.frequencies.is_meta else rope.frequencies.cpu()
@@ -63,12 +65,14 @@ class Attention:
         sizes = {"attn_q": queries, "attn_k": [cached], "attn_v": [cached]}
         if reader.has("attn_qkv.weight"):
             sizes = {"attn_qkv": [*queries, cached, cached]}
-        self.inward = reader.stacked(settings.width, sizes, self._gates_apart if gated else lambda rows: rows)
-        self.outward = reader.projection(inner, {"attn_output": settings.width})
+        self.in_proj = read_projection(
+            reader, hparams.hidden_size, sizes, self._gates_apart if gated else lambda rows: rows
+        )
+        self.out_proj = read_projection(reader, inner, {"attn_output": hparams.hidden_size})
         self.norm = None
         if normalised:
             gains = [reader.floats(f"attn_{name}_norm.weight", self.head_dim) for name in "qk"]
-            self.norm = HeadNorm(torch.stack(gains), settings.eps)
+            self.norm = HeadNorm(torch.stack(gains), hparams.eps)
         self.scratch = (4 + gated) * inner + 2 * cached
 
     def _gates_apart(self, rows: Tensor) -> Tensor:
@@ -76,24 +80,24 @@ class Attention:
         paired = 2 * self.heads * self.head_dim
         return torch.cat([rows[:paired].unflatten(0, (self.heads, 2, -1)).transpose(0, 1).flatten(0, 2), rows[paired:]])
 
-    def new_state(self, room: Room) -> KeyValues:
-        rows = room.slots, self.kv_heads, room.capacity
+    def new_state(self, shape: CacheShape) -> KVCache:
+        rows = shape.slots, self.kv_heads, shape.capacity
         keys = torch.empty(*rows, self.head_dim, dtype=torch.int8 if self.quantized else self.dtype, device=self.device)
         groups = ceil_div(self.head_dim, SCALE_SPAN)
         scales = keys.new_empty(*rows, 2, groups, dtype=self.dtype) if self.quantized else None
-        return KeyValues(keys, torch.empty_like(keys), scales)
+        return KVCache(keys, torch.empty_like(keys), scales)
 
-    def store(self, x: Rows, state: Any, step: Step) -> tuple[Tensor, ...]:
+    def store(self, x: Rows, state: Any, batch: ForwardBatch) -> tuple[Tensor, ...]:
         """Cache the keys and values. Returns the queries, and their gate if there is one."""
-        q, *gate, k, v = self.inward(x)
-        q, k, v = (step.by_sequence(part, -1, self.head_dim) for part in (q, k, v))
-        cached = state.keys, state.values, step.slots, step.starts
+        q, *gate, k, v = self.in_proj(x)
+        q, k, v = (batch.by_sequence(part, -1, self.head_dim) for part in (q, k, v))
+        cached = state.keys, state.values, batch.slots, batch.starts
         return rope_and_store(q, k, v, *cached, self.rope, self.norm, state.scales), *gate
 
-    def __call__(self, x: Rows, state: KeyValues, step: Step) -> tuple[Tensor, ...]:
-        q, *gate = self.store(x, state, step)
-        lengths = None if step.bounds is None else step.bounds[1:]
-        cached = state.keys, state.values, step.slots, step.starts
-        mixed = attention(q, *cached, self.scale, step.decoding, lengths, state.scales)
-        mixed = mixed.view(-1, self.heads * self.head_dim)
-        return self.outward(ffn_activation(mixed, gate[0], "sigmoid") if gate else mixed)
+    def __call__(self, x: Rows, state: KVCache, batch: ForwardBatch) -> tuple[Tensor, ...]:
+        q, *gate = self.store(x, state, batch)
+        lengths = None if batch.bounds is None else batch.bounds[1:]
+        cached = state.keys, state.values, batch.slots, batch.starts
+        out = attention(q, *cached, self.scale, batch.decoding, lengths, state.scales)
+        out = out.view(-1, self.heads * self.head_dim)
+        return self.out_proj(ffn_activation(out, gate[0], "sigmoid") if gate else out)

@@ -7,7 +7,8 @@ import torch
 from tqdm import tqdm
 
 from tritonkern.engine.memory import Needs
-from tritonkern.engine.plan import FIRST_TOKENS, Drafting, Plan, Stage
+from tritonkern.engine.plan import Drafting, Plan, Stage
+from tritonkern.engine.planner import FIRST_TOKENS
 from tritonkern.engine.warmup import model_launches
 from tritonkern.files.model_file import ModelFile
 from tritonkern.mmq.kernel import matmul_kernel, stream_k_matmul_kernel

@@ -1,4 +1,4 @@
-"""Chooses how many tokens to draft, from the acceptance seen and the time that rounds have taken."""
+"""Chooses how many tokens to draft, from the acceptance seen and the time that decode steps have taken."""
 
 from tritonkern.mmq.tiles import DECODE_TOKENS
 
@@ -6,14 +6,14 @@ from tritonkern.mmq.tiles import DECODE_TOKENS
 LENGTHS = (0, 1, 2, 3, 5, 7, 11)
 # A call starts as if this many drafts had been accepted of this many.
 PRIOR_ACCEPTED, PRIOR_TRIED = 1.0, 1.3
-# What is left of the evidence after each draft, or each round without one. As it fades, drafting is tried again.
+# What is left of the evidence after each draft, or each step without one. As it decays, drafting is tried again.
 MEMORY = 0.985
 
 
-class Pacer:
+class DraftPolicy:
     """With acceptance p, n drafts give 1 + p + ... + p^n tokens. It takes the n with the most tokens a second.
 
-    A round costs the least that it has in this call, or failing that in any: an estimate that is too low is soon
+    A step costs the least that it has in this call, or failing that in any: an estimate that is too low is soon
     tried and corrected.
     """
 
@@ -39,15 +39,15 @@ class Pacer:
         for length in self.lengths(batch):
             # A length that was never timed is taken to cost what the one before it does.
             seconds = self._least_now.get((batch, length), self._least_ever.get((batch, length), seconds))
-            rates[length] = sum(chance**place for place in range(length + 1)) / seconds
+            rates[length] = sum(chance**index for index in range(length + 1)) / seconds
         return max(rates, key=rates.__getitem__)
 
     def note_time(self, batch: int, length: int, seconds: float) -> None:
         for least in (self._least_now, self._least_ever):
             least[batch, length] = min(seconds, least.get((batch, length), seconds))
 
-    def note_drafts(self, length: int, accepted: int, replies: int) -> None:
-        """What a round gave one of its `replies`. Drafts after the first that was rejected tell nothing."""
+    def note_drafts(self, length: int, accepted: int, requests: int) -> None:
+        """What a step gave one of its `requests`. Drafts after the first that was rejected tell nothing."""
         tried = min(accepted + 1, length)
-        fade = MEMORY ** (tried or 1 / replies)
-        self._accepted, self._tried = self._accepted * fade + accepted, self._tried * fade + tried
+        decay = MEMORY ** (tried or 1 / requests)
+        self._accepted, self._tried = self._accepted * decay + accepted, self._tried * decay + tried

@@ -1,6 +1,6 @@
-"""A round of generation on the device: draft, verify, accept. Each of the three is one graph, and none reads the host.
+"""A decode step on the device: draft, verify, accept. Each of the three is one graph, and none reads the host.
 
-A batch is the first slots of the cache. A slot whose reply has ended stays in it, and accepts nothing.
+A batch is the first slots of the cache. A slot whose request has ended stays in it, and accepts nothing.
 """
 
 import time
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonkern.engine.pacing import Pacer
+from tritonkern.engine.draft_policy import DraftPolicy
 from tritonkern.engine.runner import Runner
 from tritonkern.mmq.tiles import DECODE_TOKENS
+from tritonkern.nets.batch import ForwardBatch
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
 from tritonkern.ref.verify import NOT_FINITE
 from tritonkern.runtime.launch import ceil_pow2
@@ -22,8 +23,8 @@ from tritonkern.sampling.settings import Sampling
 from tritonkern.sampling.verify import verify
 
 
-class Outcome(NamedTuple):
-    """What a round gave one slot. If `not_finite`, the logits after its tokens were broken, and the reply has ended."""
+class StepResult(NamedTuple):
+    """What a step gave one slot. If `not_finite`, the logits after its tokens were broken, which ends the request."""
 
     tokens: list[int]
     drafted: int
@@ -31,8 +32,8 @@ class Outcome(NamedTuple):
     not_finite: bool
 
 
-class Report:
-    """A round's results on their way to the host. Making it marks the start of the round, and `send` its end."""
+class Readback:
+    """A step's results on their way to the host. Making it marks the start of the step, and `send` its end."""
 
     def __init__(self, device: torch.device, batch: int, drafts: int) -> None:
         self.device, self.batch, self.drafts, self.timed = device, batch, drafts, True
@@ -44,46 +45,50 @@ class Report:
             return time.perf_counter()
         return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def send(self, table: Tensor) -> "Report":
+    def send(self, table: Tensor) -> "Readback":
         self._table, self._ended = table.to("cpu", non_blocking=True, copy=True), self._now()
         return self
 
-    def read(self) -> tuple[list[Outcome], float]:
-        """Wait for the round. Returns each slot's outcome, and the seconds that the device took."""
+    def read(self) -> tuple[list[StepResult], float]:
+        """Wait for the step. Returns each slot's result, and the seconds that the device took."""
         if self.device.type != "cuda":
             seconds = self._ended - self._began
         else:
             self._ended.synchronize()
             seconds = self._began.elapsed_time(self._ended) / 1e3
-        outcomes = []
+        results = []
         for inputs, kept in self._table.tolist():
             drafts, tokens = [*inputs[1 : self.drafts + 1], -1], [token for token in kept if token >= 0]
             accepted = sum(draft == token for draft, token in zip(drafts, tokens, strict=False))
             drafted = next(index for index, draft in enumerate(drafts) if draft < 0) if tokens else 0
-            outcomes.append(Outcome(tokens, drafted, accepted, NOT_FINITE in kept))
-        return outcomes, seconds
+            results.append(StepResult(tokens, drafted, accepted, NOT_FINITE in kept))
+        return results, seconds
 
 
 class Drafter:
-    """Drafts with the model's MTP head. A subclass may put other tokens in `rounds.drafts`; -1 ends a draft."""
+    """Drafts with the model's MTP head. A subclass may put other tokens in `steps.drafts`; -1 ends a draft."""
 
     def begin(self, prompt: int, slot: int) -> None:
         """Prompt number `prompt` of the call has taken `slot`."""
 
-    def draft(self, rounds: "Rounds", batch: int, length: int) -> None:
-        rounds.draft(batch, length)
+    def draft(self, steps: "DecodeSteps", batch: int, length: int) -> None:
+        steps.draft(batch, length)
 
 
-class Rounds:
-    """The replies in a runner's slots. `positions` [slots] holds the place in its sequence of each one's next token.
+class DecodeSteps:
+    """Decodes the requests in a runner's slots. `positions` [slots] holds the position of each one's next token.
 
-    The host may run `lookahead` rounds ahead of the results that it has read.
+    The host may run `lookahead` steps ahead of the results that it has read.
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.pacer, self.lookahead = runner, Pacer(runner.plan.drafting.drafts), int(bool(runner.graphs))
-        slots, vocabulary, new = runner.plan.slots, runner.network.vocabulary, runner.cache.slots.new_zeros
-        # For each slot: its last token and the drafts after it, then the tokens that the round kept.
+        self.runner, self.policy, self.lookahead = (
+            runner,
+            DraftPolicy(runner.plan.drafting.drafts),
+            int(bool(runner.graphs)),
+        )
+        slots, vocabulary, new = runner.plan.slots, runner.decoder.vocabulary, runner.cache.slots.new_zeros
+        # For each slot: its last token and the drafts after it, then the tokens that the step kept.
         self._table = new((slots, 2, MAX_STEP_TOKENS))
         self._inputs, self.drafts = self._table[:, 0], self._table[:, 0, 1:]
         self.positions, self._limits, self._seeds = new(slots), new(slots), new(slots)
@@ -97,7 +102,7 @@ class Rounds:
         return min(ceil_pow2(slots), self.runner.plan.slots)
 
     def begin(self, sampling: Sampling, stop_tokens: Collection[int]) -> None:
-        """End every reply, and take the settings of the next ones."""
+        """End every request, and take the settings of the next ones."""
         self._limits.zero_()
         sampling.write(self._settings)
         self._filtered = sampling.filtered
@@ -106,7 +111,7 @@ class Rounds:
             self._stop_tokens = stops
 
     def start(self, slot: int, logits: Tensor, count: int, seed: Tensor) -> Tensor:
-        """Start a reply of up to `count` tokens with a sample of the prompt's `logits` [1, V]. Returns its table."""
+        """Start a request of up to `count` tokens with a sample of the prompt's `logits` [1, V]. Returns its table."""
         rows, position = slice(slot, slot + 1), self.runner.lengths[slot]
         self.positions[rows].fill_(position)
         self._limits[rows].fill_(position + count)
@@ -115,7 +120,7 @@ class Rounds:
         return self._table[rows]
 
     def run(self, batch: int, drafts: int, drafter: Drafter) -> Tensor:
-        """Queue a round for the first `batch` slots, and return their table."""
+        """Queue a step for the first `batch` slots, and return their table."""
         if drafts:
             drafter.draft(self, batch, drafts)
         logits = self.logits(batch, drafts)
@@ -127,7 +132,7 @@ class Rounds:
         return self._table[:batch]
 
     def logits(self, batch: int, drafts: int) -> Tensor:
-        """[batch, drafts + 1, V]: where a round of that shape leaves its logits."""
+        """[batch, drafts + 1, V]: where a step of that shape leaves its logits."""
         return self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)
 
     def draft(self, batch: int, length: int) -> None:
@@ -139,17 +144,17 @@ class Rounds:
         return verify(logits, drafts, None, self._settings, self._seeds[rows], positions, self._filtered, True)[0]
 
     def _draft(self, batch: int, length: int) -> None:
-        """A draft is sampled with the noise that the trunk's sample will have, so close distributions agree."""
-        head, cache, p_min = self.runner.network.head, self.runner.cache, self.runner.plan.drafting.p_min
+        """A draft gets the Gumbel noise that the trunk's sample will have, so close distributions agree."""
+        head, cache, p_min = self.runner.decoder.head, self.runner.cache, self.runner.plan.drafting.p_min
         assert head
-        rows, step = slice(batch), cache.speculate(batch, 1)
-        tokens, hidden = self._inputs[rows, :1], head.last_hidden(cache, step)
-        places = torch.arange(length, device=tokens.device)[:, None]
-        starts, positions, drafts = step.starts + places, self.positions[rows] + places, []
-        for place in range(length):
-            outputs = head.forward(tokens, hidden, cache, step._replace(starts=starts[place]))
+        rows, forward_batch = slice(batch), ForwardBatch.speculate(cache, batch, 1)
+        tokens, hidden = self._inputs[rows, :1], head.last_hidden(cache, forward_batch)
+        offsets = torch.arange(length, device=tokens.device)[:, None]
+        starts, positions, drafts = forward_batch.starts + offsets, self.positions[rows] + offsets, []
+        for index in range(length):
+            outputs = head.forward(tokens, hidden, cache, forward_batch._replace(starts=starts[index]))
             logits, hidden = head.logits(outputs), outputs.floats()[:, None]
-            tokens = self._sample(rows, logits[:, None], positions[place])
+            tokens = self._sample(rows, logits[:, None], positions[index])
             if p_min:
                 chances = (logits.gather(1, tokens.clamp(min=0)) - logits.logsumexp(1, keepdim=True)).exp()
             drafts.append(tokens.where(chances >= p_min, -1) if p_min else tokens)
@@ -157,8 +162,8 @@ class Rounds:
 
     def _verify(self, logits: Tensor, *arrived: Tensor) -> None:
         batch, length, _ = logits.shape
-        step = self.runner.cache.speculate(batch, length)
-        logits.copy_(self.runner.forward(self._inputs[:batch, :length], step, arrived).view(logits.shape))
+        forward_batch = ForwardBatch.speculate(self.runner.cache, batch, length)
+        logits.copy_(self.runner.forward(self._inputs[:batch, :length], forward_batch, arrived).view(logits.shape))
 
     def _accept(self, logits: Tensor) -> None:
         rows, cache = slice(len(logits)), self.runner.cache

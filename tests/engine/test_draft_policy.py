@@ -4,21 +4,21 @@ import random
 
 import pytest
 
-from tritonkern.engine.pacing import Pacer
+from tritonkern.engine.draft_policy import DraftPolicy
 
 
 def speed(acceptance, per_draft, batch=1, fixed=None):
-    pacer, chance, tokens, seconds = Pacer(7), random.Random(0), 0, 0.0
+    policy, chance, tokens, seconds = DraftPolicy(7), random.Random(0), 0, 0.0
     for reply in range(1, 21):
-        pacer.begin()
+        policy.begin()
         while tokens < 256 * reply * batch:
-            length = pacer.choose(batch) if fixed is None else fixed
+            length = policy.choose(batch) if fixed is None else fixed
             assert batch * (length + 1) <= 64
-            pacer.note_time(batch, length, 1 + per_draft * length)
+            policy.note_time(batch, length, 1 + per_draft * length)
             seconds += 1 + per_draft * length
             for _ in range(batch):
                 accepted = next((place for place in range(length) if chance.random() >= acceptance), length)
-                pacer.note_drafts(length, accepted, batch)
+                policy.note_drafts(length, accepted, batch)
                 tokens += accepted + 1
     return tokens / seconds / batch
 

@@ -1,0 +1,94 @@
+"""A decoder's blocks, from normalised inputs x [batch, T, hidden_size] and an empty state.
+
+A `Linear` maps x to the output of each of its matrices, in order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonkern.ref.activations import ffn_activation
+from tritonkern.ref.attention import attention, rope
+from tritonkern.ref.conv import causal_conv1d
+from tritonkern.ref.delta import delta_scan
+from tritonkern.ref.norms import gated_group_norm, rms_norm
+from tritonkern.ref.ssd import ssd_scan
+
+Linear = Callable[[Tensor], Sequence[Tensor]]
+
+
+class RecurrentWeights(NamedTuple):
+    """What a Mamba-2 block and a delta-rule block both have. The conv's channels are split into `conv_sizes`."""
+
+    in_proj: Linear
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    conv_sizes: list[int]
+    A: Tensor
+    dt_bias: Tensor
+    norm: Tensor
+    eps: float
+    out_proj: Linear
+
+    def convolve(self, x: Tensor) -> Sequence[Tensor]:
+        return causal_conv1d(x, self.conv_weight, self.conv_bias, "silu")[0].split_with_sizes(self.conv_sizes, 2)
+
+
+def mamba_block(x: Tensor, w: RecurrentWeights, D: Tensor, groups: int) -> Tensor:
+    gate, conv_inputs, dt = w.in_proj(x)
+    values, B, C = w.convolve(conv_inputs)
+    values, B, C = values.unflatten(2, (len(w.A), -1)), B.unflatten(2, (groups, -1)), C.unflatten(2, (groups, -1))
+    y, _ = ssd_scan(values, dt, w.A, B, C, D, dt_bias=w.dt_bias, dt_softplus=True)
+    return w.out_proj(gated_group_norm(y.flatten(2), gate, w.norm, w.eps))[0]
+
+
+def delta_block(x: Tensor, w: RecurrentWeights, head_dim: int) -> Tensor:
+    conv_inputs, gate, beta, g = w.in_proj(x)
+    q, k, v = (each.unflatten(2, (-1, head_dim)) for each in w.convolve(conv_inputs))
+    y, _ = delta_scan(q, k, v, g, beta, normalize=True, A=w.A, dt_bias=w.dt_bias, beta_sigmoid=True, head_order="tiled")
+    return w.out_proj(gated_group_norm(y.flatten(2), gate, w.norm, w.eps, False))[0]
+
+
+def attention_block(
+    x: Tensor,
+    in_proj: Linear,
+    out_proj: Linear,
+    head_dim: int,
+    scale: float,
+    qk_norm: tuple[Tensor, float] | None,
+    rotary: tuple[Tensor, bool] | None,
+    through_cache: Callable[[Tensor, Tensor], Sequence[Tensor]] = lambda k, v: (k, v),
+) -> Tensor:
+    """`in_proj` gives q, perhaps an output gate, k and v. `through_cache` rounds k and v [batch, heads, T, dim]."""
+    q, *gate, k, v = (each.unflatten(2, (-1, head_dim)) for each in in_proj(x))
+    slots = torch.arange(len(x), device=x.device)
+    starts = torch.zeros_like(slots)
+    if qk_norm:
+        (q_gain, k_gain), eps = qk_norm
+        q, k = rms_norm(q, q_gain, eps), rms_norm(k, k_gain, eps)
+    if rotary:
+        q, k = rope(q, starts, *rotary), rope(k, starts, *rotary)
+    k, v = through_cache(k.transpose(1, 2), v.transpose(1, 2))
+    out = attention(q, k, v, slots, starts, scale)
+    return out_proj((out * gate[0].sigmoid() if gate else out).flatten(2))[0]
+
+
+def feed_forward_block(
+    x: Tensor, in_proj: Linear, out_proj: Linear, activation: str, output_gate: Tensor | None = None
+) -> Tensor:
+    """`in_proj` gives up, and for SwiGLU the gate. The result is scaled by sigmoid(output_gate)."""
+    up, *gate = in_proj(x)
+    return out_proj(ffn_activation(up, gate[0] if gate else None, activation, output_gate))[0]
+
+
+def moe_layer(
+    x: Tensor,
+    routed: Callable[[Tensor], Tensor],
+    latent: tuple[Linear, Linear] | None,
+    shared: Callable[[Tensor], Tensor] | None,
+) -> Tensor:
+    """`routed` is the weighted sum of the chosen experts. With `latent`, they lie between two projections."""
+    y = latent[1](routed(latent[0](x)[0]))[0] if latent else routed(x)
+    return y + shared(x) if shared else y
