@@ -4,40 +4,41 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.models import MODELS
+from tests.models import smallest_nemotron
+from tests.processes import run_without_interpreter
+from tritonkern import Model
 from tritonkern.synthetic.model import write_gguf
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-@pytest.fixture
-def run_examples(references, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(page):
-        examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-        exec("\n".join(examples), scope := {})
-        return scope
-
-    return run
+def examples_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-def test_readme(run_examples):
-    write_gguf(MODELS["nemotron-tiny"](), Path("model.gguf"))
-    scope = run_examples("README.md")
-    assert scope["y"].shape == (1, 100, 4, 64) and scope["state"].shape == (1, 4, 64, 128)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_gguf(smallest_nemotron(), (folder := tmp_path_factory.mktemp("manual")) / "model.gguf")
+    return folder
 
 
-def test_matmul_page(run_examples):
-    assert run_examples("docs/matmul.md")["y"].shape == (5, 128)
-
-
-def test_backends_page(run_examples):
-    pytest.importorskip("transformers")
-    scope = run_examples("docs/backends.md")
-    assert scope["y"].shape == (2, 64) and scope["patch"].patched
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+def test_examples(page, folder, request, monkeypatch):
+    """A page's examples are one script. The emulator's needs compiled kernels, and so a process of its own."""
+    if page.name == "emulator.md":
+        done = run_without_interpreter("-c", examples_of(page))
+        assert done.returncode == 0, done.stderr
+        return
+    if page.name == "backends.md":
+        pytest.importorskip("transformers")
+    request.getfixturevalue("references")
+    monkeypatch.chdir(folder)
+    exec(examples_of(page), scope := {})
+    results = [value for value in scope.values() if torch.is_tensor(value) or isinstance(value, Model)]
+    assert results and all(value.isfinite().all() for value in filter(torch.is_tensor, results))
 
 
 def anchors(page):

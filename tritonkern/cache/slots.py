@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tritonkern.cache.states import CacheShape, HasState
+from tritonkern.runtime.internals import foreach_copy, foreach_zero
 
 
 class Cache:
@@ -48,9 +49,9 @@ class Cache:
         self.lengths[slot].fill_(length)
         self.pending[slot].zero_()
         if saved:
-            torch._foreach_copy_(self._recurrent_states[slot], saved)
+            foreach_copy(self._recurrent_states[slot], saved)
         elif self._recurrent_states[slot]:
-            torch._foreach_zero_(self._recurrent_states[slot])
+            foreach_zero(self._recurrent_states[slot])
 
     def grow(self, capacity: int) -> None:
         for state in self.states:

@@ -33,6 +33,9 @@ class MtpHead(LayerStack):
     """At position p it reads token p and the trunk's normalised output at p - 1, which is zero at the start.
 
     `layers` are attention and a feed-forward block. The head's three states are the last ones in the cache.
+
+    Most of a draft's time reads the output matrix. A cheaper copy alone changes the likeliest token too often: in
+    SmolLM2-135M, Q4_0 does at 16% of the positions, and the first quarter of the vocabulary at 5%.
     """
 
     def __init__(self, reader: Reader, layers: Sequence[Layer], trunk: Decoder) -> None:

@@ -1,18 +1,17 @@
 """Checks of a whole model on one device, or split over several."""
 
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tritonkern.files.model_file import ModelFile
 from tritonkern.model.loading import Model, load
+from tritonkern.runtime.internals import watching_ops
+from tritonkern.runtime.registry import using_references
+from tritonkern.runtime.trees import tree_leaves
 from tritonkern.timing.block_check import CHECKED_TOKENS, check_blocks
 from tritonkern.timing.clocks import seconds
 from tritonkern.validation.check.baseline import Baseline, Predictions
@@ -42,41 +41,22 @@ NEEDLE, SECRET = "The code that opens the boathouse is", "7294"
 FILLER = " The river runs past the mill, and the road follows it down to the sea."
 
 
-class _Devices(TorchDispatchMode):
-    """Notes tritonkern's ops, and any op that computes on floats somewhere else than `devices`."""
-
-    def __init__(self, devices: Collection[torch.device]) -> None:
-        super().__init__()
-        self.devices = devices
-        self.ours: set[str] = set()
-        self.elsewhere: set[str] = set()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "tritonkern":
-            self.ours.add(op.name())
-        for each in tree_leaves((args, kwargs)):
-            if isinstance(each, Tensor) and each.is_floating_point() and each.dim() and each.device not in self.devices:
-                self.elsewhere.add(op.name())
-        return op(*args, **(kwargs or {}))
-
-
 def check_placement(action: Callable[[], object], *devices: torch.device) -> Iterator[Result]:
     """An op on GPU tensors has no other path than its kernel, so the tensors' devices are the proof."""
-    with _Devices(devices) as seen:
+    ours, elsewhere = set[str](), set[str]()
+
+    def watch(name: str, arguments: Any, run: Callable[[], Any]) -> Any:
+        if name.startswith("tritonkern::"):
+            ours.add(name)
+        for each in tree_leaves(arguments):
+            if isinstance(each, Tensor) and each.is_floating_point() and each.dim() and each.device not in devices:
+                elsewhere.add(name)
+        return run()
+
+    with watching_ops(watch):
         action()
-    note = f"off the device: {', '.join(sorted(seen.elsewhere))}" if seen.elsewhere else f"{len(seen.ours)} ops"
-    yield Result("every op ran on the device", PASS if seen.ours and not seen.elsewhere else FAIL, note=note)
-
-
-@contextmanager
-def _references() -> Iterator[None]:
-    """Ops on the CPU run their references, even in a process that interprets kernels."""
-    before = os.environ.get("TRITON_INTERPRET", "0")
-    os.environ["TRITON_INTERPRET"] = "0"
-    try:
-        yield
-    finally:
-        os.environ["TRITON_INTERPRET"] = before
+    note = f"off the device: {', '.join(sorted(elsewhere))}" if elsewhere else f"{len(ours)} ops"
+    yield Result("every op ran on the device", PASS if ours and not elsewhere else FAIL, note=note)
 
 
 class ModelChecks:
@@ -149,7 +129,7 @@ class ModelChecks:
         if self.baseline:
             expected, source = self.baseline.predictions, f"against a baseline from {self.baseline.made_on}"
         elif self.use_reference:
-            with _references():
+            with using_references():
                 expected = Predictions.of(self.tokens, self._reference.logits(self.tokens))
             source = "against the references on the CPU"
         else:
@@ -181,7 +161,7 @@ class ModelChecks:
             return Result(name, PASS)
         known = self.baseline.answered.get(name, True) if self.baseline else True
         if self.use_reference:
-            with _references():
+            with using_references():
                 known = answer in (self._reference.generate(prompt, REPLY_TOKENS).text or "")
         if known:
             return Result(name, FAIL, note=f"expected {answer!a}, got {reply!a}")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from tqdm import tqdm
 
 from tritonkern.engine.selftest.transfers import copy_is_sound, replay_is_sound
@@ -19,6 +18,7 @@ from tritonkern.quant import QuantWeight
 from tritonkern.ref.accuracy import relative_error
 from tritonkern.runtime.compiling import load_ahead
 from tritonkern.runtime.device import device_props
+from tritonkern.runtime.trees import tree_leaves, tree_map
 from tritonkern.validation.cases import Case, Inputs, Sizes
 from tritonkern.validation.check.report import FAIL, PASS, Result, at_most, attempt
 from tritonkern.validation.layer_cases import layer_cases
