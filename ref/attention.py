@@ -17,12 +17,12 @@ from tritonkern.ref.norms import rms_norm
 from tritonkern.ref.precision import widen
 
 QUERIES_AT_ONCE = 256
-SCALE_SPAN = 32
+Q8_0_BLOCK = 32
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """[..., head_dim] -> int8 codes of that shape, and bf16 scales [..., groups]."""
-    groups = pad(widen(x), (0, -x.shape[-1] % SCALE_SPAN)).unflatten(-1, (-1, SCALE_SPAN))
+    groups = pad(widen(x), (0, -x.shape[-1] % Q8_0_BLOCK)).unflatten(-1, (-1, Q8_0_BLOCK))
     scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
     codes = (groups / scales.where(scales > 0, 1) + 0.5).floor().clamp(-127, 127)
     return codes.flatten(-2)[..., : x.shape[-1]].to(torch.int8), scales[..., 0]
@@ -32,7 +32,7 @@ def read_cache(keys: Tensor, values: Tensor, scales: Tensor | None, where: Any =
     """The keys and values at the index `where`, as floats."""
     if scales is None:
         return keys[where], values[where]
-    factors = widen(scales[where]).repeat_interleave(SCALE_SPAN, -1)[..., : keys.shape[3]]
+    factors = widen(scales[where]).repeat_interleave(Q8_0_BLOCK, -1)[..., : keys.shape[3]]
     return keys[where] * factors[..., 0, :], values[where] * factors[..., 1, :]
 
 

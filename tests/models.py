@@ -59,15 +59,15 @@ def stacked(file, fused, parts):
 def smallest_nemotron():
     """Every kind of Nemotron block, at sizes that the interpreter runs in a second or two."""
     return resized(
-        "nemotron-tiny", pattern="ME*", width=64, vocabulary=300, heads=2, kv_heads=1, head_dim=32, ssm_heads=2,
-        ssm_groups=1, ssm_head_dim=32, state_dim=16, ffn=32, experts=3, top=2, latent=32, shared_ffn=64,
+        "nemotron-tiny", pattern="ME*", hidden_size=64, vocabulary=300, heads=2, kv_heads=1, head_dim=32, ssm_heads=2,
+        ssm_groups=1, ssm_head_dim=32, state_dim=16, ffn=32, experts=3, top_k=2, latent=32, shared_ffn=64,
     )  # fmt: skip
 
 
 def smallest_qwen(**changes):
     sizes = dict(  # noqa: C408
-        pattern="D*", width=64, vocabulary=300, heads=2, kv_heads=1, head_dim=32, ssm_heads=2,
-        ssm_groups=1, ssm_head_dim=32, state_dim=32, ffn=32, experts=3, top=2, shared_ffn=64,
+        pattern="D*", hidden_size=64, vocabulary=300, heads=2, kv_heads=1, head_dim=32, ssm_heads=2,
+        ssm_groups=1, ssm_head_dim=32, state_dim=32, ffn=32, experts=3, top_k=2, shared_ffn=64,
         keys={"attention.recurrent_layers": [True, False, False], "rope.dimension_count": 8},
     )  # fmt: skip
     return resized("qwen-moe-tiny", **(sizes | changes))
@@ -81,7 +81,7 @@ def _llama_scaled_rope_and_biases():
 
 
 def _granite_dense_with_partial_rope():
-    file = resized("granite-tiny", experts=0, top=0, shared_ffn=0)
+    file = resized("granite-tiny", experts=0, top_k=0, shared_ffn=0)
     return edited(file, {"rope.scaling.finetuned": None, "rope.dimension_count": 32, "attention.scale": 0.5})
 
 
@@ -99,7 +99,7 @@ PRESET_NAMES = (
 MODELS = {
     **{name: lambda name=name: resized(name) for name in PRESET_NAMES},
     "llama-scaled-rope-and-biases": _llama_scaled_rope_and_biases,
-    "llama-experts": lambda: resized("llama-tiny", pattern="*", ffn=256, experts=12, top=3),
+    "llama-experts": lambda: resized("llama-tiny", pattern="*", ffn=256, experts=12, top_k=3),
     "nemotron-no-latent": lambda: resized("nemotron-tiny", pattern="M*E", latent=0),
     "granite-dense-with-partial-rope": _granite_dense_with_partial_rope,
 }

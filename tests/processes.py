@@ -5,6 +5,6 @@ import subprocess
 import sys
 
 
-def run_without_interpreter(script, **variables):
+def run_without_interpreter(*arguments, **variables):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path), **variables}
-    return subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)

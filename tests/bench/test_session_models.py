@@ -53,6 +53,7 @@ def test_freezing_pins_tokens_and_files_and_changes_one_value_of_the_spec(tmp_pa
     bench = Bench(tmp_path)
     bench.edit(read_spec(bench.spec).manifest_sha256, "")
     assert bench.run() == 1 and "--freeze" in bench.stderr
+    (tmp_path / "toy.gguf").unlink()
     write_gguf(synthetic_model("llama-tiny", 1), tmp_path / "toy.gguf")
     bench.spec.write_text(bench.spec.read_text().replace("one two three four five six", "Hi"), newline="\r\n")
     before = bench.spec.read_bytes()

@@ -68,7 +68,7 @@ def test_every_draft_length_and_batch_gives_the_plain_reply(device, name):
 
 def test_through_the_kernels(device, monkeypatch):
     """One round that keeps one of two drafts, and one that keeps none."""
-    file, prompt = smallest_qwen(experts=0, top=0, shared_ffn=0, architecture="qwen35"), [7, 200, 31]
+    file, prompt = smallest_qwen(experts=0, top_k=0, shared_ffn=0, architecture="qwen35"), [7, 200, 31]
     model = load_quickly(file, device, mtp=True, context=16)
     model.runner.padded_lengths = plan.PADDED_LENGTHS
     with monkeypatch.context() as patch:
@@ -190,7 +190,7 @@ def test_a_head_that_does_not_fit_is_left_out(host_memory):
     file = synthetic_model("qwen-27b")
     host_memory(64 << 30)
     made = make_plan(file, torch.device("meta"), 4096)
-    needed = (64 << 30) - made.stages[0].cache_shape + max(tensor.nbytes for tensor in made.tensors)
+    needed = (64 << 30) - made.stages[0].spare_bytes + max(tensor.nbytes for tensor in made.tensors)
     host_memory(needed)
     assert "with its MTP head needs" in drafting(file, context=4096).note
     with pytest.raises(TooLargeError, match="with its MTP head"):
@@ -234,7 +234,7 @@ def test_a_head_in_its_own_file(device, tmp_path):
     assert torch.equal(models[0].steps.drafts, models[1].steps.drafts)
     for other, message in [
         (trunk, "has no MTP head"),
-        (synthetic_model("qwen-27b", 1), "a width of 5120, not 256"),
+        (synthetic_model("qwen-27b", 1), "a hidden size of 5120, not 256"),
         (synthetic_model("nemotron-tiny", mtp=True), "is for 'nemotron_h_moe', not qwen35"),
     ]:
         with pytest.raises(ModelFileError, match=message):

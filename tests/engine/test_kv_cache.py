@@ -18,7 +18,10 @@ from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
 
 def test_the_kernels_stay_close_to_a_float32_cache(device, monkeypatch):
-    file, tokens = smallest_qwen(experts=0, top=0, shared_ffn=0, architecture="qwen35"), torch.tensor(TOKENS[:20]) % 300
+    file, tokens = (
+        smallest_qwen(experts=0, top_k=0, shared_ffn=0, architecture="qwen35"),
+        torch.tensor(TOKENS[:20]) % 300,
+    )
     model = load_quickly(file, device, mtp=False, context=32, kv_cache="q8_0")
     logits = torch.cat([model.logits(tokens[:17]), model.runner.decode(tokens[None, 17:].to(device))[0]])
     monkeypatch.setenv("TRITON_INTERPRET", "0")

@@ -53,6 +53,6 @@ def test_the_longest_prompt_stays_within_the_planned_scratch(host_memory, preset
     planned = [size * stage.memory.scratch for stage in made.stages]
     assert size < plan.MICRO_BATCHES[0] and max(planned) / 4 < peak.most < max(planned)
     assert all(
-        need + LONGEST * stage.memory.cache <= stage.cache_shape
+        need + LONGEST * stage.memory.cache <= stage.spare_bytes
         for need, stage in zip(planned, made.stages, strict=True)
     )

@@ -100,7 +100,7 @@ def wrong_step(launch):
 
 
 def test_a_wrong_kernel_is_named_and_a_pass_is_remembered(device, launching, cache):
-    check = self_test(smallest_qwen(experts=0, top=0, shared_ffn=0), device)
+    check = self_test(smallest_qwen(experts=0, top_k=0, shared_ffn=0), device)
     with launching(wrong_step), pytest.raises(DeviceError, match=r"delta_step\(.*delta_step_kernel.*Try another"):
         check()
     with launching() as names:
@@ -117,7 +117,7 @@ def test_a_wrong_kernel_is_named_and_a_pass_is_remembered(device, launching, cac
 
 
 def test_broken_weights_are_not_blamed_on_the_card(device, launching):
-    check = self_test(spoiled(smallest_qwen(experts=0, top=0, shared_ffn=0), "blk.0.ssm_conv1d.weight"), device)
+    check = self_test(spoiled(smallest_qwen(experts=0, top_k=0, shared_ffn=0), "blk.0.ssm_conv1d.weight"), device)
     check()
     with launching() as names:
         check()

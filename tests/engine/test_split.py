@@ -136,7 +136,7 @@ def test_kernels_beside_references(device, monkeypatch, kernels_first):
     """What a GPU and a CPU stage do, with the interpreter for the GPU. The pass is long enough for 16-bit branches."""
     if device.type == "cuda":
         pytest.skip("test_a_stage_on_the_cpu runs the real thing")
-    file, tokens = smallest_qwen(experts=0, top=0, shared_ffn=0, architecture="qwen35"), [*range(65)]
+    file, tokens = smallest_qwen(experts=0, top_k=0, shared_ffn=0, architecture="qwen35"), [*range(65)]
     dtypes = [torch.bfloat16, torch.float32][:: 1 if kernels_first else -1]
     decoder = build_decoder(
         Reader(file, CPU, dtypes[1], placements=(Placement(0, CPU, dtypes[0]), Placement(1, CPU, dtypes[1])))

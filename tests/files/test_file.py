@@ -280,7 +280,7 @@ def test_a_corrupt_header_is_refused_or_stays_inside_the_file(path, changes):
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_large_matrix_is_repacked_in_pieces(device, tmp_path, monkeypatch, on_disk):
     """The embedding's rows end inside a panel, and the experts do not divide into the pieces."""
-    monkeypatch.setattr(reader, "PIECE_BYTES", 400_000)
+    monkeypatch.setattr(reader, "REPACK_BYTES", 400_000)
     file = resized("nemotron-tiny", pattern="E", vocabulary=7001, experts=13)
     if on_disk:
         write_gguf(file, tmp_path / "tiny.gguf")
@@ -288,7 +288,7 @@ def test_a_large_matrix_is_repacked_in_pieces(device, tmp_path, monkeypatch, on_
     for name in ("token_embd.weight", "blk.0.ffn_up_exps.weight"):
         entry = file.tensors[name]
         weight = reader.Reader(file, device, torch.bfloat16).repacked_in_chunks(entry)
-        assert entry.nbytes > reader.PIECE_BYTES and weight.shape == entry.shape
+        assert entry.nbytes > reader.REPACK_BYTES and weight.shape == entry.shape
         assert torch.equal(weight.to_blocks(), file.read(name, device))
 
 

@@ -101,7 +101,7 @@ def omni(original):
 
 
 def mixtral():
-    original = resized("llama-tiny", pattern="*", ffn=512, experts=4, top=2)
+    original = resized("llama-tiny", pattern="*", ffn=512, experts=4, top_k=2)
     swapped = renamed(original, {"_(up|down)_exps": lambda name: "_down_exps" if name[1] == "up" else "_up_exps"})
     return original, edited(swapped, {"expert_feed_forward_length": None})
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.processes import run_without_interpreter
 from tritonkern.engine import plan
+from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import model_launches
 from tritonkern.mmq.tiles import Gemm, choose
@@ -27,15 +28,15 @@ def test_no_length_needs_a_variant_outside_the_warmed_set(request):
     assert done.returncode == 0, done.stderr
 
 
-def telling_lengths(network, props, longest):
+def telling_lengths(decoder, props, longest):
     """Every length of a pass is put in a class by its matmuls' tiles, and the ends of each class are tried.
 
     So are the neighbours of the lengths at which a matmul's input or output reaches 2 GiB, and a ladder of odd ones.
     """
-    gemms = {Gemm(0, 1, 0, *network.output.shape, "f16"): network.output.ggml_type}
-    for layer in network.layers:
+    gemms = {Gemm(0, 1, 0, *decoder.output.shape, "f16"): decoder.output.ggml_type}
+    for layer in decoder.layers:
         for w in weights_of(layer.block):
-            routing = (layer.block.routing.top, w.shape[0]) if len(w.shape) == 3 else (1, 0)
+            routing = (layer.block.routing.top_k, w.shape[0]) if len(w.shape) == 3 else (1, 0)
             gemms[Gemm(0, *routing, *w.shape[-2:], "f16")] = w.ggml_type
     classes = {}
     for length in range(1, longest + 1):
@@ -52,12 +53,12 @@ def telling_lengths(network, props, longest):
 
 def missed_kernels(file, props):
     # With five slots the KV cache starts below 2 GiB, and grows past it.
-    made = plan.make_plan(file, torch.device("meta"), slots=5, mtp=None)
+    made = make_plan(file, torch.device("meta"), slots=5, mtp=None)
     warmed = {variant(launch, props) for launch in model_launches(made, props)}
-    network = copy(made.outline)
-    network.layers = [*layer_kinds(network.layers), network.layers[-1]]
-    runner, missed, sides = Runner(network, made), {}, set()
-    lengths = telling_lengths(network, props, runner.micro_batch)
+    decoder = copy(made.meta_model)
+    decoder.layers = [*layer_kinds(decoder.layers), decoder.layers[-1]]
+    runner, missed, sides = Runner(decoder, made), {}, set()
+    lengths = telling_lengths(decoder, props, runner.micro_batch)
     for capacity, tried in (0, lengths), (0, [LONGEST - 1, LONGEST]), (made.context, lengths[::4]):
         runner.reserve(capacity)
         for length in tried:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritonkern.ref.attention import SCALE_SPAN
+from tritonkern.ref.attention import Q8_0_BLOCK
 from tritonkern.runtime.checks import FLOATS, INDICES, check_tensor
 from tritonkern.runtime.launch import ceil_div
 from tritonkern.runtime.registry import runs_kernels
@@ -19,7 +19,7 @@ def check_cache(
     if (scales is None) == (keys.dtype == torch.int8):
         raise TypeError(f"keys has dtype {keys.dtype}; expected int8 with scales, or floats without them")
     if scales is not None:
-        shape = *keys.shape[:3], 2, ceil_div(keys.shape[3], SCALE_SPAN)
+        shape = *keys.shape[:3], 2, ceil_div(keys.shape[3], Q8_0_BLOCK)
         check_tensor("scales", scales, shape, (torch.bfloat16,) if runs_kernels(q.device) else FLOATS, q.device)
     check_tensor("slots", slots, q.shape[:1], INDICES, q.device)
     check_tensor("starts", starts, q.shape[:1], INDICES, q.device)

@@ -22,7 +22,7 @@ from tritonkern.runtime.lang.nvidia import pdl_wait
 
 # Below every score, and finite so that the difference of two is never NaN.
 NO_SCORE = tl.constexpr(-1e30)
-SCALE_SPAN = tl.constexpr(reference.SCALE_SPAN)
+Q8_0_BLOCK = tl.constexpr(reference.Q8_0_BLOCK)
 
 
 class OnlineSoftmax(NamedTuple):
@@ -56,14 +56,14 @@ def _load_kv(
         mask &= first_key + rows < end
     block = tl.load(cache + tl.cast(first_key, tl.int64) * HEAD_DIM + (rows * HEAD_DIM + columns), mask, 0)
     if scales is not None:
-        GROUPS: tl.constexpr = (HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN
+        GROUPS: tl.constexpr = (HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK
         scales += (tl.cast(first_key, tl.int64) * 2 + IS_VALUE) * GROUPS
-        groups = tl.arange(0, BLOCK_D // SCALE_SPAN)[None, :]
+        groups = tl.arange(0, BLOCK_D // Q8_0_BLOCK)[None, :]
         scaled = groups < GROUPS
         if MASKED:
             scaled &= first_key + rows < end
         factors = tl.load(scales + (rows * 2 * GROUPS + groups), scaled, 0.0)[:, :, None]
-        codes = tl.reshape(block, BLOCK_N, BLOCK_D // SCALE_SPAN, SCALE_SPAN)
+        codes = tl.reshape(block, BLOCK_N, BLOCK_D // Q8_0_BLOCK, Q8_0_BLOCK)
         if SOFTWARE_BF16:
             # Scales that are half an ulp larger make truncation as good as rounding, and save an add a value.
             bits = (codes.to(tl.float32) * (factors.to(tl.float32) * (1 + 2**-8.5))).to(tl.uint32, bitcast=True)
@@ -155,7 +155,7 @@ def attention_kernel(
     keys += cache * HEAD_DIM
     values += cache * HEAD_DIM
     if scales is not None:
-        scales += cache * 2 * ((HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN)
+        scales += cache * 2 * ((HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK)
     rows = first_row + tl.arange(0, BLOCK_M)
     positions = start + rows // GQA_GROUP
     tokens = sequence.to(tl.int64) * length + rows // GQA_GROUP

@@ -18,7 +18,7 @@ LARGEST_HEAD = 256
 
 
 def _block_d(head_dim: int, scales: Tensor | None) -> int:
-    return max(ceil_pow2(head_dim), 16 if scales is None else reference.SCALE_SPAN)
+    return max(ceil_pow2(head_dim), 16 if scales is None else reference.Q8_0_BLOCK)
 
 
 def attend(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonkern.attention.cache import check_cache
-from tritonkern.attention.kernels import SCALE_SPAN
+from tritonkern.attention.kernels import Q8_0_BLOCK
 from tritonkern.layers.arguments import token_major
 from tritonkern.layers.norms import inverse_rms
 from tritonkern.layers.tiles import row_warps
@@ -78,13 +78,13 @@ def _to_cache_dtype(
     if scales is None:
         result = downcast(x, cache.dtype.element_ty)
     else:
-        GROUPS: tl.constexpr = (HEAD_DIM + SCALE_SPAN - 1) // SCALE_SPAN
+        GROUPS: tl.constexpr = (HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK
         inside = tl.where(tl.arange(0, x.shape[1])[None, :] < HEAD_DIM, x, 0.0)
-        grouped = tl.reshape(inside, x.shape[0], x.shape[1] // SCALE_SPAN, SCALE_SPAN)
+        grouped = tl.reshape(inside, x.shape[0], x.shape[1] // Q8_0_BLOCK, Q8_0_BLOCK)
         # int8 has no NaN and `tl.max` skips it. An infinite scale carries it on.
         magnitudes = tl.where(grouped == grouped, tl.abs(grouped), float("inf"))
         factors = downcast(tl.max(magnitudes, 2) / 127, tl.bfloat16)
-        groups = tl.arange(0, x.shape[1] // SCALE_SPAN)[None, :]
+        groups = tl.arange(0, x.shape[1] // Q8_0_BLOCK)[None, :]
         tl.store(scales + (rows * 2 + INDEX) * GROUPS + groups, factors, kept & (groups < GROUPS))
         divisors = factors.to(tl.float32)[:, :, None]
         # 16-bit inputs often fall exactly between two codes, where an approximate quotient would choose either.
@@ -155,7 +155,7 @@ def _launch(
     batch, length, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = keys.shape
     props, pairs = props_of(q), 0 if frequencies is None else len(frequencies)
-    block_d = max(ceil_pow2(head_dim), 1 if scales is None else reference.SCALE_SPAN)
+    block_d = max(ceil_pow2(head_dim), 1 if scales is None else reference.Q8_0_BLOCK)
     q, k, v = token_major(q), token_major(k), token_major(v)
     launch(
         rope_and_store_kernel, props, (batch * length,), q, k, v, keys, values, slots, starts, frequencies, gains,

@@ -7,7 +7,7 @@ from tritonkern.delta.scan import launch_scan
 from tritonkern.delta.step import launch_step
 from tritonkern.recurrent.pool import check_pool, new_record, update_record_shape
 from tritonkern.recurrent.sequences import check_sequences, new_results
-from tritonkern.recurrent.tiles import MAX_KEYS
+from tritonkern.recurrent.tiles import MAX_KEY_DIM
 from tritonkern.ref import delta as reference
 from tritonkern.runtime.checks import check_choice, check_tensor
 from tritonkern.runtime.registry import register
@@ -106,8 +106,8 @@ def _check_inputs(
     key_heads, key_dim = k.shape[2:]
     if 0 in (heads, value_dim, key_heads) or heads % key_heads:
         raise ValueError(f"v has {heads} heads of {value_dim}; expected a nonzero multiple of k's {key_heads} heads")
-    if not 1 <= key_dim <= MAX_KEYS:
-        raise ValueError(f"k has a key_dim of {key_dim}; expected 1 to {MAX_KEYS}")
+    if not 1 <= key_dim <= MAX_KEY_DIM:
+        raise ValueError(f"k has a key_dim of {key_dim}; expected 1 to {MAX_KEY_DIM}")
     if A is not None:
         check_tensor("A", A, (heads,), device=device)
     if dt_bias is not None:

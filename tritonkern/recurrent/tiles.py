@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import triton
+
 from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.launch import ceil_pow2
 
 # One program holds all the keys (SSD's state_dim) of its rows of the state.
-MAX_KEYS = 512
+MAX_KEY_DIM = 512
+# Triton 3.8's LLVM leaves out a wait for LDS before a pipelined loop's barrier (llvm-project #220356), which is a race.
+CDNA_STAGES = 1 if triton.__version__.startswith("3.8.") else 2
 
 
 class ChunkTile(NamedTuple):
@@ -29,7 +33,7 @@ def chunk_tile(props: DeviceProps, is_bf16: bool, keys: int, values: int) -> Chu
     elif props.family == "rdna":
         tile = ChunkTile(chunk=16, block_v=64, block_k=64 if is_bf16 else 16, warps=4, stages=1)
     elif is_bf16:
-        tile = ChunkTile(chunk=32, block_v=64, block_k=128, warps=4, stages=2)
+        tile = ChunkTile(chunk=32, block_v=64, block_k=128, warps=4, stages=CDNA_STAGES)
     else:
         tile = ChunkTile(chunk=16, block_v=64, block_k=64, warps=4, stages=1)
     return fit_tile(tile, keys, values)

@@ -9,14 +9,16 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tritonkern.runtime.internals import create_ragged_descriptor, to_ragged_indices
 from tritonkern.runtime.lang.common import downcast
 
 
 def token_descriptor(x: Tensor, stride: int, chunk: int, block: int) -> Any:
     """For blocks [chunk, block] of x [batch, T, heads, dim], or None if x lacks the alignment that TMA needs."""
+    if create_ragged_descriptor is None:
+        return None
     if 0 in (stride, x.numel()) or x.shape[3] % block or x.data_ptr() % 16 or stride * x.element_size() % 16:
         return None
     rows = x.as_strided((x.shape[0] * x.shape[1], x.shape[2] * x.shape[3]), (stride, 1))

@@ -58,8 +58,13 @@ if USES_TRITON_INTERNALS:
         from triton.runtime import driver
         from triton.runtime.cache import get_cache_key, get_cache_manager
         from triton.runtime.jit import JITCallable, create_function_from_signature
+        from triton.tools import ragged_tma
     except ImportError:  # builds of Triton's main branch carry a release's number
         USES_TRITON_INTERNALS = False
+
+# Triton's undocumented helpers for TMA over sequences of any length. Without them, the scans load through pointers.
+create_ragged_descriptor = ragged_tma.create_ragged_descriptor if USES_TRITON_INTERNALS else None
+to_ragged_indices: Any = ragged_tma.to_ragged_indices if USES_TRITON_INTERNALS else None
 
 
 # torch

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonkern.recurrent.pool import check_pool, new_record, update_record_shape
 from tritonkern.recurrent.sequences import check_sequences, new_results
-from tritonkern.recurrent.tiles import MAX_KEYS
+from tritonkern.recurrent.tiles import MAX_KEY_DIM
 from tritonkern.ref import ssd as reference
 from tritonkern.runtime.checks import check_tensor
 from tritonkern.runtime.registry import register
@@ -112,8 +112,8 @@ def _check_inputs(
     groups, state_dim = B.shape[2:]
     if 0 in (heads, head_dim, groups) or heads % groups:
         raise ValueError(f"x has {heads} heads of {head_dim}; expected a nonzero multiple of B's {groups} groups")
-    if not 1 <= state_dim <= MAX_KEYS:
-        raise ValueError(f"B has a state_dim of {state_dim}; expected 1 to {MAX_KEYS}")
+    if not 1 <= state_dim <= MAX_KEY_DIM:
+        raise ValueError(f"B has a state_dim of {state_dim}; expected 1 to {MAX_KEY_DIM}")
     if D is not None:
         check_tensor("D", D, (heads, head_dim) if getattr(D, "ndim", 1) > 1 else (heads,), device=device)
     if z is not None:

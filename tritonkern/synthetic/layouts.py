@@ -23,20 +23,20 @@ class Entry(NamedTuple):
 
 
 def list_tensors(preset: Preset) -> Iterator[Entry]:
-    yield _matrix("token_embd", preset.vocabulary, preset.width, kind=Type.Q6_K if preset.tied else Type.Q4_K)
+    yield _matrix("token_embd", preset.vocabulary, preset.hidden_size, kind=Type.Q6_K if preset.tied else Type.Q4_K)
     for layer in range(len(preset.pattern) + preset.mtp):
         for info, bounds in _block(preset, layer):
             yield Entry(info._replace(name=f"blk.{layer}.{info.name}"), bounds)
-    yield _norm("output_norm", preset.width)
+    yield _norm("output_norm", preset.hidden_size)
     if not preset.tied:
-        yield _matrix("output", preset.vocabulary, preset.width, kind=Type.Q6_K)
+        yield _matrix("output", preset.vocabulary, preset.hidden_size, kind=Type.Q6_K)
 
 
 def list_keys(preset: Preset) -> dict[str, Any]:
     keys: dict[str, Any] = {
         "vocab_size": preset.vocabulary,
         "context_length": preset.context,
-        "embedding_length": preset.width,
+        "embedding_length": preset.hidden_size,
         "block_count": len(preset.pattern) + preset.mtp,
         "feed_forward_length": preset.ffn,
         "attention.head_count": preset.heads,
@@ -59,7 +59,7 @@ def list_keys(preset: Preset) -> dict[str, Any]:
         "ssm.time_step_rank": preset.ssm_heads,
         "ssm.group_count": preset.ssm_groups,
         "expert_count": preset.experts,
-        "expert_used_count": preset.top,
+        "expert_used_count": preset.top_k,
         "expert_feed_forward_length": preset.experts and preset.architecture != "granitehybrid" and preset.ffn,
         "expert_shared_feed_forward_length": preset.shared_ffn,
         "moe_latent_size": preset.latent,
@@ -73,19 +73,21 @@ def _block(preset: Preset, layer: int) -> Iterator[Entry]:
     is_head = layer == len(preset.pattern)
     mixer = {"M": _mamba, "D": _delta, "*": _attention, "E": _ffn, "-": _ffn}[(preset.pattern + "*")[layer]]
     sensitive = _sensitive_type(layer, len(preset.pattern))
-    yield _norm("attn_norm", preset.width)
+    yield _norm("attn_norm", preset.hidden_size)
     yield from mixer(preset, sensitive)
     if is_head or (preset.ffn and not _is_nemotron(preset)):
-        yield _norm("post_attention_norm" if preset.architecture in MTP_ARCHITECTURES else "ffn_norm", preset.width)
+        yield _norm(
+            "post_attention_norm" if preset.architecture in MTP_ARCHITECTURES else "ffn_norm", preset.hidden_size
+        )
         yield from _ffn(preset, sensitive)
     if is_head:
-        yield _matrix("nextn.eh_proj", preset.width, 2 * preset.width)
-        yield from (_norm(f"nextn.{name}", preset.width) for name in ("enorm", "hnorm", "shared_head_norm"))
+        yield _matrix("nextn.eh_proj", preset.hidden_size, 2 * preset.hidden_size)
+        yield from (_norm(f"nextn.{name}", preset.hidden_size) for name in ("enorm", "hnorm", "shared_head_norm"))
 
 
 def _mamba(preset: Preset, sensitive: Type) -> Iterator[Entry]:
     inner, channels = _ssm_widths(preset)
-    yield _matrix("ssm_in", inner + channels + preset.ssm_heads, preset.width)
+    yield _matrix("ssm_in", inner + channels + preset.ssm_heads, preset.hidden_size)
     yield _floats("ssm_conv1d.bias", -0.3, 0.1, channels)
     yield _floats("ssm_a", -4, -0.1, preset.ssm_heads, 1)
     yield _floats("ssm_d", -1, 1, preset.ssm_heads, 1)
@@ -95,10 +97,10 @@ def _mamba(preset: Preset, sensitive: Type) -> Iterator[Entry]:
 
 def _delta(preset: Preset, sensitive: Type) -> Iterator[Entry]:
     inner, channels = _ssm_widths(preset)
-    yield _matrix("attn_qkv", channels, preset.width, kind=sensitive)
-    yield _matrix("attn_gate", inner, preset.width)
-    yield _matrix("ssm_beta", preset.ssm_heads, preset.width)
-    yield _matrix("ssm_alpha", preset.ssm_heads, preset.width)
+    yield _matrix("attn_qkv", channels, preset.hidden_size, kind=sensitive)
+    yield _matrix("attn_gate", inner, preset.hidden_size)
+    yield _matrix("ssm_beta", preset.ssm_heads, preset.hidden_size)
+    yield _matrix("ssm_alpha", preset.ssm_heads, preset.hidden_size)
     yield _floats("ssm_a", -4, -0.1, preset.ssm_heads)
     yield _norm("ssm_norm", preset.ssm_head_dim)
     yield from _recurrent(preset)
@@ -108,16 +110,16 @@ def _recurrent(preset: Preset) -> Iterator[Entry]:
     inner, channels = _ssm_widths(preset)
     yield _floats("ssm_conv1d.weight", -0.5, 0.5, channels, CONV_WIDTH)
     yield _floats("ssm_dt.bias", -6, -2, preset.ssm_heads)
-    yield _matrix("ssm_out", preset.width, inner)
+    yield _matrix("ssm_out", preset.hidden_size, inner)
 
 
 def _attention(preset: Preset, sensitive: Type) -> Iterator[Entry]:
     queries, keys = preset.heads * preset.head_dim, preset.kv_heads * preset.head_dim
     # Qwen3.5's query projection also makes the output gate.
-    yield _matrix("attn_q", queries * (2 if preset.architecture.startswith("qwen35") else 1), preset.width)
-    yield _matrix("attn_k", keys, preset.width)
-    yield _matrix("attn_v", keys, preset.width, kind=sensitive)
-    yield _matrix("attn_output", preset.width, queries)
+    yield _matrix("attn_q", queries * (2 if preset.architecture.startswith("qwen35") else 1), preset.hidden_size)
+    yield _matrix("attn_k", keys, preset.hidden_size)
+    yield _matrix("attn_v", keys, preset.hidden_size, kind=sensitive)
+    yield _matrix("attn_output", preset.hidden_size, queries)
     if preset.architecture.startswith("qwen3"):
         yield from (_norm(name, preset.head_dim) for name in ("attn_q_norm", "attn_k_norm"))
 
@@ -129,21 +131,21 @@ def _ffn(preset: Preset, sensitive: Type) -> Iterator[Entry]:
         yield _matrix(f"ffn_down{suffix}", *experts, outer, inner, kind=sensitive)
 
     if not preset.experts:
-        yield from projections("", preset.width, preset.ffn)
+        yield from projections("", preset.hidden_size, preset.ffn)
         return
     # Router logits of unit variance spread the tokens evenly over the experts.
-    bound = math.sqrt(3 / preset.width)
-    yield _floats("ffn_gate_inp.weight", -bound, bound, preset.experts, preset.width)
-    yield from projections("_exps", preset.latent or preset.width, preset.ffn, preset.experts)
+    bound = math.sqrt(3 / preset.hidden_size)
+    yield _floats("ffn_gate_inp.weight", -bound, bound, preset.experts, preset.hidden_size)
+    yield from projections("_exps", preset.latent or preset.hidden_size, preset.ffn, preset.experts)
     if _is_nemotron(preset):
         yield _floats("exp_probs_b.bias", -0.02, 0.02, preset.experts)
     if preset.latent:
-        yield _matrix("ffn_latent_down", preset.latent, preset.width)
-        yield _matrix("ffn_latent_up", preset.width, preset.latent)
+        yield _matrix("ffn_latent_down", preset.latent, preset.hidden_size)
+        yield _matrix("ffn_latent_up", preset.hidden_size, preset.latent)
     if preset.shared_ffn:
-        yield from projections("_shexp", preset.width, preset.shared_ffn)
+        yield from projections("_shexp", preset.hidden_size, preset.shared_ffn)
     if preset.architecture == "qwen35moe":
-        yield _floats("ffn_gate_inp_shexp.weight", -bound, bound, preset.width)
+        yield _floats("ffn_gate_inp_shexp.weight", -bound, bound, preset.hidden_size)
 
 
 def _is_nemotron(preset: Preset) -> bool:

@@ -14,7 +14,7 @@ class Preset:
 
     architecture: str
     pattern: str
-    width: int
+    hidden_size: int
     vocabulary: int = 1000
     context: int = 1 << 18
     tied: bool = False
@@ -28,7 +28,7 @@ class Preset:
     state_dim: int = 128
     ffn: int = 0
     experts: int = 0
-    top: int = 0
+    top_k: int = 0
     latent: int = 0
     shared_ffn: int = 0
     keys: Mapping[str, Any] = field(default_factory=dict)
@@ -63,16 +63,16 @@ PRESETS = {
     "nemotron-super": Preset(
         "nemotron_h_moe", "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME",
         4096, vocabulary=131072, context=1 << 20, heads=32, kv_heads=2, ssm_heads=128, ssm_groups=8,
-        ffn=2688, experts=512, top=22, latent=1024, shared_ffn=5376, keys=_NEMOTRON_MOE,
+        ffn=2688, experts=512, top_k=22, latent=1024, shared_ffn=5376, keys=_NEMOTRON_MOE,
     ),
     "nemotron-nano": Preset(
         "nemotron_h_moe", "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
         2688, vocabulary=131072, context=1 << 20, heads=32, kv_heads=2, ssm_heads=64, ssm_groups=8,
-        ffn=1856, experts=128, top=6, shared_ffn=3712, keys={**_NEMOTRON_MOE, "expert_weights_scale": 2.5},
+        ffn=1856, experts=128, top_k=6, shared_ffn=3712, keys={**_NEMOTRON_MOE, "expert_weights_scale": 2.5},
     ),
     "nemotron-tiny": Preset(
         "nemotron_h_moe", "MEM*EM", 256, context=1 << 20, heads=4, kv_heads=2, ssm_heads=8, ssm_groups=2,
-        ffn=352, experts=12, top=3, latent=256, shared_ffn=512, keys=_NEMOTRON_MOE,
+        ffn=352, experts=12, top_k=3, latent=256, shared_ffn=512, keys=_NEMOTRON_MOE,
     ),
     "nemotron-h-tiny": Preset(
         "nemotron_h", "M-M*-", 256, heads=4, kv_heads=2, ssm_heads=8, ssm_groups=2, ffn=608, keys=_NEMOTRON,
@@ -80,19 +80,19 @@ PRESETS = {
     "mamba2-tiny": Preset("mamba2", "MMM", 256, context=1 << 20, tied=True, ssm_heads=8, ssm_groups=1),
     "granite-tiny": Preset(
         "granitehybrid", "M*M", 256, tied=True, heads=4, kv_heads=2, head_dim=64, ssm_heads=8, ssm_groups=1,
-        ffn=256, experts=12, top=3, shared_ffn=512, keys=_GRANITE,
+        ffn=256, experts=12, top_k=3, shared_ffn=512, keys=_GRANITE,
     ),
     "llama-tiny": Preset(
         "llama", "***", 256, context=8192, heads=4, kv_heads=2, head_dim=64, ffn=608,
         keys={"rope.freq_base": 1e5, "rope.dimension_count": 64},
     ),
     "qwen-27b": replace(
-        _QWEN_TINY, pattern="DDD*" * 16, width=5120, vocabulary=248320, heads=24, kv_heads=4, ssm_heads=48,
+        _QWEN_TINY, pattern="DDD*" * 16, hidden_size=5120, vocabulary=248320, heads=24, kv_heads=4, ssm_heads=48,
         ssm_groups=16, ffn=17408,
     ),
     "qwen-tiny": _QWEN_TINY,
-    "qwen-moe-tiny": replace(_QWEN_TINY, architecture="qwen35moe", ffn=256, experts=12, top=3, shared_ffn=512),
+    "qwen-moe-tiny": replace(_QWEN_TINY, architecture="qwen35moe", ffn=256, experts=12, top_k=3, shared_ffn=512),
     "qwen3-tiny": _QWEN3_TINY,
-    "qwen3-moe-tiny": replace(_QWEN3_TINY, architecture="qwen3moe", tied=False, ffn=256, experts=12, top=3),
+    "qwen3-moe-tiny": replace(_QWEN3_TINY, architecture="qwen3moe", tied=False, ffn=256, experts=12, top_k=3),
 }
 # fmt: on

@@ -18,7 +18,7 @@ def describe_model(file: ModelFile, model: Model, synthetic: str | None) -> dict
     return {
         "name": file.name,
         "architecture": file.architecture,
-        "layers": len({layer.index_in_file for layer in model.runner.network.layers}),
+        "layers": len({layer.index_in_file for layer in model.runner.decoder.layers}),
         "bytes": model.runner.plan.file_bytes,
         "synthetic": synthetic,
         "devices": list(map(str, model.devices)),

@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         if health.hottest is not None:
             say(f"The highest temperature was {health.hottest:.0f} C.")
     if resets := health.resets():
-        raise DeviceError(f"the driver was reset {resets} times while tuning: run `tritonkern check`")
+        raise DeviceError(f"the driver logged {resets} faults or resets while tuning: run `tritonkern check`")
 
 
 def _columns(outcome: SearchOutcome) -> dict[str, object]:

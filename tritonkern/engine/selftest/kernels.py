@@ -22,6 +22,7 @@ from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.intercepting import Op, intercepting
+from tritonkern.runtime.internals import source_key
 from tritonkern.runtime.launch import Launch, props_at, recording
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.runtime.stored import StoredFormat, typed
@@ -39,7 +40,7 @@ def _digest(*parts: object) -> str:
 
 def _variant_key(launch: Launch, props: DeviceProps) -> str:
     """Changes with the kernel's source, its constants and the types of its arguments."""
-    return _digest(launch.kernel.cache_key, variant(launch, props)[1:])  # type: ignore[index]
+    return _digest(source_key(launch.kernel), variant(launch, props)[1:])
 
 
 class Verdicts:

@@ -14,7 +14,7 @@ from tritonkern.nets.batch import ForwardBatch
 from tritonkern.nets.hparams import Hparams
 from tritonkern.nets.projection import read_projection
 from tritonkern.nets.reader import Reader
-from tritonkern.ref.attention import SCALE_SPAN
+from tritonkern.ref.attention import Q8_0_BLOCK
 from tritonkern.runtime.launch import ceil_div
 
 
@@ -83,7 +83,7 @@ class Attention:
     def new_state(self, shape: CacheShape) -> KVCache:
         rows = shape.slots, self.kv_heads, shape.capacity
         keys = torch.empty(*rows, self.head_dim, dtype=torch.int8 if self.quantized else self.dtype, device=self.device)
-        groups = ceil_div(self.head_dim, SCALE_SPAN)
+        groups = ceil_div(self.head_dim, Q8_0_BLOCK)
         scales = keys.new_empty(*rows, 2, groups, dtype=self.dtype) if self.quantized else None
         return KVCache(keys, torch.empty_like(keys), scales)
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tritonkern.cache.states import CacheShape, RecurrentState, StatePool
-from tritonkern.delta.ops import MAX_KEYS, delta_record, delta_scan, delta_step
+from tritonkern.delta.ops import MAX_KEY_DIM, delta_record, delta_scan, delta_step
 from tritonkern.layers.norms import gated_group_norm
 from tritonkern.mmq.prologue import Rows
 from tritonkern.nets.batch import ForwardBatch
@@ -15,7 +15,7 @@ from tritonkern.nets.reader import Reader
 class Delta:
     def __init__(self, reader: Reader) -> None:
         hparams = reader.hparams
-        self.key_dim, self.eps = hparams.count("ssm.state_size", most=MAX_KEYS), hparams.eps
+        self.key_dim, self.eps = hparams.count("ssm.state_size", most=MAX_KEY_DIM), hparams.eps
         self.heads, key_heads = hparams.count("ssm.time_step_rank"), hparams.count("ssm.group_count")
         inner = self.heads * self.key_dim
         hparams.require("ssm.inner_size", inner)

@@ -10,13 +10,13 @@ from tritonkern.nets.blocks.conv import Conv
 from tritonkern.nets.projection import read_projection
 from tritonkern.nets.reader import Reader
 from tritonkern.ssd import ssd_scan, ssd_step
-from tritonkern.ssd.ops import MAX_KEYS, ssd_record
+from tritonkern.ssd.ops import MAX_KEY_DIM, ssd_record
 
 
 class Mamba:
     def __init__(self, reader: Reader) -> None:
         hparams = reader.hparams
-        inner, self.state_dim = hparams.count("ssm.inner_size"), hparams.count("ssm.state_size", most=MAX_KEYS)
+        inner, self.state_dim = hparams.count("ssm.inner_size"), hparams.count("ssm.state_size", most=MAX_KEY_DIM)
         self.heads, self.groups = hparams.count("ssm.time_step_rank"), hparams.count("ssm.group_count")
         if inner % self.heads or self.heads % self.groups:
             raise hparams.wrong("ssm.time_step_rank", f"a divisor of {inner} and a multiple of {self.groups}")

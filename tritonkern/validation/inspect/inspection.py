@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from tritonkern.engine.memory import Needs
-from tritonkern.engine.plan import Drafting, Plan, Stage
+from tritonkern.engine.memory import MemoryEstimate
+from tritonkern.engine.plan import Drafting, Plan, StagePlan
 from tritonkern.engine.planner import FIRST_TOKENS
 from tritonkern.engine.warmup import model_launches
 from tritonkern.files.model_file import ModelFile
 from tritonkern.mmq.kernel import matmul_kernel, stream_k_matmul_kernel
-from tritonkern.nets.build import build_network
+from tritonkern.nets.build import build_decoder
 from tritonkern.nets.reader import Reader
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.compiling import compile_launch, precompile, variant
@@ -50,20 +50,25 @@ class Sample(NamedTuple):
         return f"{self.kernel}: {self.label}"
 
 
+def _role(role_of_op: str, launch: Launch) -> str:
+    if role_of_op.endswith("matmul") and launch.kernel not in GEMM_KERNELS:
+        return "matmul-support"
+    return "step" if "rescan" in launch.kernel.__name__ else role_of_op  # a rescan goes token by token
+
+
 def op_samples(props: DeviceProps, everything: bool) -> Iterator[Sample]:
     """The launches of every op, at the sizes of Nemotron-3-Super and Qwen3.5-27B."""
     for case in all_cases(torch.device("meta"), REAL, everything):
         for launch in case.launches(props):
-            supports = case.role.endswith("matmul") and launch.kernel not in GEMM_KERNELS
-            yield Sample(case.label, "matmul-support" if supports else case.role, launch)
+            yield Sample(case.label, _role(case.role, launch), launch)
 
 
 def model_samples(file: ModelFile, props: DeviceProps) -> Iterator[Sample]:
     """What loading `file` would compile for its trunk, on a card with room for anything."""
     reader = Reader(file, torch.device("meta"), torch.bfloat16)
-    context = reader.settings.count("context_length")
-    stages = [Stage(reader.device, range(0), 1 << 60, Needs(scratch=1), 0)]
-    plan = Plan(stages, build_network(reader), [], Drafting("not inspected"), 1, context, min(context, FIRST_TOKENS))
+    context = reader.hparams.count("context_length")
+    stages = [StagePlan(reader.device, range(0), 1 << 60, MemoryEstimate(scratch=1), 0)]
+    plan = Plan(stages, build_decoder(reader), [], Drafting("not inspected"), 1, context, min(context, FIRST_TOKENS))
     for launch in model_launches(plan, props):
         label = file.name
         if launch.kernel in GEMM_KERNELS:
