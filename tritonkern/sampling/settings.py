@@ -1,7 +1,7 @@
 """Sampling settings and seeds, in the form that the kernels read from the device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,25 +14,48 @@ from tritonkern.runtime.checks import as_integer, as_number
 TEMPERATURE_RANGE = 1e20
 # 2^64 over the golden ratio, as an int64. The rows' seeds are this far apart, so nearby seeds share no row.
 ROW_SPACING = 0x9E3779B97F4A7C15 - 2**64
+PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+MAX_PENALTY = 1000
+
+
+def _as_bias(name: str, bias: Any) -> dict[int, float]:
+    if bias is not None and not isinstance(bias, Mapping):
+        raise TypeError(f"{name} must be a dict from token ids to numbers, not {type(bias).__name__}")
+    items = (bias or {}).items()
+    plain = {as_integer(f"a key of {name}", token): as_number(f"a value of {name}", value) for token, value in items}
+    if wrong := [token for token, value in plain.items() if not value < math.inf]:
+        raise ValueError(f"{name}[{wrong[0]}] is {plain[wrong[0]]}; expected a finite number, or -inf to ban the token")
+    return plain
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. Otherwise the temperature applies first, then top-k (0 is off), top-p and min-p."""
+    """The penalties and `logit_bias` apply first. Temperature 0 is then greedy.
+
+    Otherwise the temperature applies next, then top-k (0 is off), top-p and min-p.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("temperature", "top_k", "top_p", "min_p"):
+        for name in ("temperature", "top_k", "top_p", "min_p", *PENALTIES):
             self._convert(name, as_integer if name == "top_k" else as_number)
+        self._convert("logit_bias", _as_bias)
         for name, valid, expected in (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", self.top_k >= 0, "a whole number, or 0 for no limit"),
             ("top_p", 0 < self.top_p <= 1, "more than 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "0 to 1"),
+            ("repetition_penalty", 1 / MAX_PENALTY <= self.repetition_penalty <= MAX_PENALTY, "0.001 to 1,000"),
+            ("presence_penalty", abs(self.presence_penalty) <= MAX_PENALTY, "-1,000 to 1,000"),
+            ("frequency_penalty", abs(self.frequency_penalty) <= MAX_PENALTY, "-1,000 to 1,000"),
         ):
             if not valid:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; expected {expected}")

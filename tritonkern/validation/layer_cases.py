@@ -136,7 +136,7 @@ def _rows(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     def norm_reference(residual: Tensor, branches: list[Tensor], weight: Tensor, eps: float) -> Tensor:
         return norms.add_rms_norm(residual, branches[0], branches[1], 1.0, weight, eps)
 
-    width, inner, is_mamba = sizes.width, sizes.ssm_heads * sizes.ssm_head_dim, "M" in sizes.pattern
+    width, inner, is_mamba = sizes.hidden_size, sizes.ssm_heads * sizes.ssm_head_dim, "M" in sizes.pattern
     branches = [inputs.halves(length, width) for _ in range(2)]
     args: tuple[Any, ...] = inputs.floats(length, width), branches, inputs.floats(width), EPS
     yield Case(f"add_rms_norm, {width} wide", "layer", ELEMENTWISE, add_rms_norm, norm_reference, args)
@@ -153,8 +153,8 @@ def _routing(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     # Whole eighths tie exactly or not at all, so rounding cannot change the choice.
     logits, tolerance = inputs.choices(32, length, sizes.experts) / 8, TOLERANCES["elementwise"][torch.float32]
     yield Case(
-        "choose_experts", "layer", tolerance, lambda x: choose_experts(x, sizes.top, "sigmoid"),
-        lambda x: router.choose_experts(x, None, sizes.top, "sigmoid", True, 1.0), (logits,),
+        "choose_experts", "layer", tolerance, lambda x: choose_experts(x, sizes.top_k, "sigmoid"),
+        lambda x: router.choose_experts(x, None, sizes.top_k, "sigmoid", True, 1.0), (logits,),
     )  # fmt: skip
     args = (
         inputs.ints([-1] * 3),
