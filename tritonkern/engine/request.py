@@ -21,7 +21,7 @@ class Constraint(Protocol):
     def fill_masks(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
         """Write what may follow drafts[:j] to row j of `masks`, int32 [len(drafts) + 1, ceil(vocabulary / 32)].
 
-        Token t is bit t % 32 of word t // 32. Rows after a draft that is not allowed are left alone, and so is the state.
+        Token t is bit t % 32 of word t // 32. The state is left alone, as are rows after a forbidden draft.
         """
 
     def advance(self, token: int) -> bool:
@@ -86,7 +86,7 @@ class Output:
 
 
 class EngineStats(NamedTuple):
-    """A snapshot of the engine, for metrics. `used_tokens` of the KV pool's `pool_tokens` belong to running requests."""
+    """For metrics. `used_tokens` of the KV pool's `pool_tokens` belong to running requests."""
 
     running: int
     waiting: int
