@@ -44,10 +44,12 @@ def mamba_block(x: Tensor, w: RecurrentWeights, D: Tensor, groups: int) -> Tenso
     return w.out_proj(gated_group_norm(y.flatten(2), gate, w.norm, w.eps))[0]
 
 
-def delta_block(x: Tensor, w: RecurrentWeights, head_dim: int) -> Tensor:
+def delta_block(x: Tensor, w: RecurrentWeights, head_dim: int, head_order: str) -> Tensor:
     conv_inputs, gate, beta, g = w.in_proj(x)
     q, k, v = (each.unflatten(2, (-1, head_dim)) for each in w.convolve(conv_inputs))
-    y, _ = delta_scan(q, k, v, g, beta, normalize=True, A=w.A, dt_bias=w.dt_bias, beta_sigmoid=True, head_order="tiled")
+    y, _ = delta_scan(
+        q, k, v, g, beta, normalize=True, A=w.A, dt_bias=w.dt_bias, beta_sigmoid=True, head_order=head_order
+    )
     return w.out_proj(gated_group_norm(y.flatten(2), gate, w.norm, w.eps, False))[0]
 
 

@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 def test_examples(page, folder, request, monkeypatch):
     """A page's examples are one script. The emulator's needs compiled kernels, and so a process of its own."""
     if page.name == "emulator.md":
-        done = run_without_interpreter("-c", examples_of(page))
+        done = run_without_interpreter("-c", examples_of(page), TRITON_INTERPRET="off")
         assert done.returncode == 0, done.stderr
         return
     if page.name == "backends.md":

@@ -19,7 +19,7 @@ SIZES = QUICK._replace(
     delta=replace(QUICK.delta, ssm_heads=6, ssm_groups=2, heads=6, kv_heads=1, vocabulary=10_000),
     dense=(272, 512),
     routed=(3, 160, 512),
-    top=2,
+    top_k=2,
 )
 LABELS = [case.label for case in all_cases(torch.device("meta"), SIZES)]
 # Q4_K stands for the formats in the sample, at a prefill and a decode tile.

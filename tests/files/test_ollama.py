@@ -7,11 +7,13 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from tests.models import MODELS, TOKENS, edited, floats, load_quickly, resized
+from tests.models import TOKENS, edited, floats, load_quickly, resized
 from tritonkern.files.model_file import open_model
 from tritonkern.model.loading import plan_load
+from tritonkern.ref.accuracy import relative_error
 from tritonkern.runtime.errors import UnsupportedError
 from tritonkern.synthetic.model import write_gguf
+from tritonkern.timing.block_check import check_blocks
 
 pytestmark = pytest.mark.usefixtures("references")
 TOWERS = {name: floats(0, 0, 4, 1024) for name in ("v.blk.0.attn_q.weight", "v.post_norm.weight", "mm.0.weight")}
@@ -192,7 +194,10 @@ def test_other_unknown_tensors_are_still_refused(device, blob):
         plan_load(blob(file), device)
 
 
-def test_keys_that_change_the_maths_are_obeyed(device):
-    file = edited(MODELS["qwen-moe-tiny"](), {"norm_top_k_prob": False, "ssm.v_head_reordered": False})
-    delta, experts = (layer.block for layer in plan_load(file, device)[1].meta_model.layers[:2])
-    assert (delta.scan_options()["head_order"], experts.routing.renormalise) == ("grouped", False)
+@pytest.mark.usefixtures("references")
+@pytest.mark.parametrize("key", ["norm_top_k_prob", "ssm.v_head_reordered"])
+def test_keys_that_change_the_maths_are_obeyed(device, key):
+    file = resized("qwen-moe-tiny", pattern="D")
+    usual, changed = (load_quickly(each, device, mtp=False) for each in (file, edited(file, {key: False})))
+    assert relative_error(changed.logits(TOKENS[:9]), usual.logits(TOKENS[:9])) > 0.01
+    assert check_blocks(changed.runner.decoder, [9])

@@ -81,7 +81,7 @@ def test_filters_keep_exactly_what_a_sort_does(device, options):
     """Logits are whole numbers, so every threshold falls among ties. Both zeros occur."""
     logits, sampling = torch.randn(1, 9000, device=device).round().clamp(max=3), Sampling(1.5, **options)
     found = filter_logits(logits, sampling.write(torch.empty(4, device=device)), filtered=True, normalized=True)
-    kept = reference.probabilities(logits, **vars(sampling)) > 0
+    kept = reference.probabilities(logits, 1.5, **options) > 0
     weights = ((logits.double() - 3) / 1.5).exp() * kept
     assert found.sums[0].tolist() == pytest.approx([block.sum().item() for block in weights[0].split(4096)], rel=1e-5)
 

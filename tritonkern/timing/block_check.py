@@ -157,7 +157,8 @@ def _expected(block: Block, runs: list[_Run], tolerance: float) -> Sequence[Tens
         case Mamba():
             return [blocks.mamba_block(run.inputs, _recurrent_weights(block), block.D, block.groups) for run in runs]
         case Delta():
-            return [blocks.delta_block(run.inputs, _recurrent_weights(block), block.key_dim) for run in runs]
+            weights = _recurrent_weights(block)
+            return [blocks.delta_block(run.inputs, weights, block.key_dim, block.head_order) for run in runs]
         case Attention():
             return [_attention(block, run.inputs, run.stored, tolerance) for run in runs]
         case FeedForward():

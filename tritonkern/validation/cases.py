@@ -23,11 +23,13 @@ class Sizes(NamedTuple):
     delta: Preset
     dense: tuple[int, int]
     routed: tuple[int, int, int]
-    top: int
+    top_k: int
 
 
 _SUPER, _QWEN = PRESETS["nemotron-super"], PRESETS["qwen-27b"]
-REAL = Sizes(16384, _SUPER, _QWEN, (_QWEN.ffn, _QWEN.width), (_SUPER.experts, _SUPER.ffn, _SUPER.latent), _SUPER.top)
+REAL = Sizes(
+    16384, _SUPER, _QWEN, (_QWEN.ffn, _QWEN.hidden_size), (_SUPER.experts, _SUPER.ffn, _SUPER.latent), _SUPER.top_k
+)
 # Enough tokens for the largest tiles and for scans in segments, and few enough weights for a float64 reference.
 QUICK = Sizes(600, _SUPER, _QWEN, (1040, 2048), (6, 288, 1024), 3)
 TINY = Sizes(

@@ -45,7 +45,7 @@ def _matmul_case(
     tolerance = TOLERANCES["matmul_q8_1" if activations else "matmul"][x.dtype]
     function: Any = moe_matmul if len(w.shape) == 3 else matmul
     reference = partial(getattr(ref, function.__name__), activations=activations)
-    args = (x, w, inputs.choices(w.shape[0], tokens, sizes.top).repeat(1, repeats)) if len(w.shape) == 3 else (x, w)
+    args = (x, w, inputs.choices(w.shape[0], tokens, sizes.top_k).repeat(1, repeats)) if len(w.shape) == 3 else (x, w)
     if repeats > 1:
         label += f", each choice {repeats} times"
     return Case(label, role, tolerance, partial(function, stream_k=stream_k, activations=activations), reference, args)
@@ -67,7 +67,7 @@ def _blocks(inputs: Inputs, sizes: Sizes) -> Iterator[Case]:
     experts, rows, columns = sizes.routed
     up, down = inputs.weight(Type.Q4_K, *sizes.routed), inputs.weight(Type.Q5_0, experts, columns, rows)
     for tokens, gate, activation in (sizes.tokens, None, "relu2"), (1, None, "relu2"), (sizes.tokens, up, "silu"):
-        routing = inputs.choices(experts, tokens, sizes.top), inputs.floats(tokens, sizes.top).sigmoid()
+        routing = inputs.choices(experts, tokens, sizes.top_k), inputs.floats(tokens, sizes.top_k).sigmoid()
         args = inputs.halves(tokens, columns), up, down, gate, activation, *routing
         label, tolerance = f"moe_block {activation}, T={tokens}", TOLERANCES["moe_block"][torch.bfloat16]
         yield Case(label, _default_role(tokens, sizes), tolerance, _moe_block, ref.moe_block, args)

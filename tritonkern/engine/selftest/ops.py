@@ -156,7 +156,7 @@ class Comparison:
 
     def matmul(self) -> Pairs:
         args, scales = self.args, self._scale_rows()
-        tokens, rows = self._sample(len(args["x"])), torch.arange(args["rows"], device=self.device)
+        tokens, rows = self._sample(len(args["x"])), torch.arange(args["n"], device=self.device)
         rows = rows if len(rows) <= 2 * SAMPLE else torch.cat([rows[:SAMPLE], rows[-SAMPLE:]])
         x = Rows(args["x"][tokens].double(), None if scales is None else scales[tokens]).floats()
         blocks = _blocks(args["data"], args["ggml_type"], x.shape[1], rows)

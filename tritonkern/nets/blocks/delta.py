@@ -21,7 +21,7 @@ class Delta:
         hparams.require("ssm.inner_size", inner)
         if self.heads % key_heads:
             raise hparams.wrong("ssm.time_step_rank", f"a multiple of the {key_heads} key heads")
-        self.order = "tiled" if hparams.flag("ssm.v_head_reordered", True) else "grouped"
+        self.head_order = "tiled" if hparams.flag("ssm.v_head_reordered", True) else "grouped"
         self.conv = Conv(reader, [key_heads * self.key_dim, key_heads * self.key_dim, inner])
         channels = len(self.conv.weight)
         self.in_proj = read_projection(
@@ -43,6 +43,6 @@ class Delta:
         inputs, gate, beta, alpha = self.in_proj(x)
         q, k, v = (part.unflatten(2, (-1, self.key_dim)) for part in self.conv(inputs, state.window, batch))
         gates = batch.by_sequence(alpha, -1), batch.by_sequence(beta, -1)
-        options = {"normalize": True, "A": self.A, "dt_bias": self.dt_bias, "beta_sigmoid": True, "head_order": "tiled"}
-        y = batch.recur(delta_scan, delta_step, state.scan, q, k, v, *gates, **options)
+        options = {"normalize": True, "A": self.A, "dt_bias": self.dt_bias, "beta_sigmoid": True}
+        y = batch.recur(delta_scan, delta_step, state.scan, q, k, v, *gates, **options, head_order=self.head_order)
         return self.out_proj(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps, gate_first=False))
