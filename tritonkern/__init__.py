@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tritonkern.compat.transformers import patch_transformers
     from tritonkern.delta import delta_scan, delta_step
-    from tritonkern.engine.generation import Generation
     from tritonkern.layers.conv import causal_conv1d, causal_conv1d_step
     from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
     from tritonkern.model.loading import load
     from tritonkern.model.model import Conversation, Model
+    from tritonkern.model.results import Generation
     from tritonkern.modules import (
         QuantEmbedding,
         QuantExperts,
@@ -30,11 +30,11 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "compat.transformers": ("patch_transformers",),
     "delta": ("delta_scan", "delta_step"),
-    "engine.generation": ("Generation",),
     "layers.conv": ("causal_conv1d", "causal_conv1d_step"),
     "mmq": ("Experts", "matmul", "moe_block", "moe_matmul"),
     "model.loading": ("load",),
     "model.model": ("Conversation", "Model"),
+    "model.results": ("Generation",),
     "modules": (
         "QuantEmbedding",
         "QuantExperts",

@@ -1,25 +1,35 @@
 """The model that `load` returns."""
 
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import fields, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from tritonkern.engine.decode_step import DecodeSteps
-from tritonkern.engine.generation import Generation, Loop, Options, prefill_afresh
 from tritonkern.engine.memory import gibibytes
-from tritonkern.engine.runner import Runner
+from tritonkern.engine.plan import MICRO_BATCHES
+from tritonkern.engine.request import Request
 from tritonkern.model.conversation import Conversation
-from tritonkern.model.streaming import OnToken, ReplyStream, check_callback, without_index
+from tritonkern.model.driver import Driver, Inbox
+from tritonkern.model.options import Options, recommended_sampling
+from tritonkern.model.reply import Reply
+from tritonkern.model.results import Generation, Piece
+from tritonkern.model.streaming import Stream
 from tritonkern.runtime.checks import as_token_ids
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
+from tritonkern.sampling.settings import Sampling, request_seed
+from tritonkern.text.chat_prompt import ChatPrompt, build_prompt
 from tritonkern.text.messages import Message
 from tritonkern.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tritonkern.engine.engine import Engine
 
 TokenIds = Sequence[int] | Tensor
 Prompt = TokenIds | str | Sequence[Message]
@@ -27,42 +37,28 @@ Prompt = TokenIds | str | Sequence[Message]
 plain_tensors = torch.inference_mode(False)
 
 
-class Model:
-    """A loaded model. Every call starts from an empty state, and calls from several threads take turns.
+def _check_callback(on_token: object) -> None:
+    if on_token is not None and not callable(on_token):
+        raise TypeError(f"on_token must be a function, not {type(on_token).__name__}")
 
-    `mtp` is whether it drafts, and `drafter` says with what, or why not. `devices` has one for each stage, and `device`
-    is the last of them.
+
+class Model:
+    """A loaded model. Calls from several threads run together, up to `load`'s `batch` at a time.
+
+    `mtp` is whether it has an MTP head, and `drafter` says with what it drafts, or why not. `devices` has one for each
+    stage, and `device` is the last of them. `recommended_sampling` has the keywords of `generate` that the file gives.
     """
 
-    def __init__(self, name: str, runner: Runner, tokenizer: Tokenizer | None) -> None:
-        self.name, self.runner, self.steps, self.tokenizer = name, runner, DecodeSteps(runner), tokenizer
-        self.device, self.context = runner.plan.device, runner.plan.context
-        self.devices, self.vocabulary = runner.plan.devices, runner.decoder.vocabulary
-        self.mtp, self.drafter = runner.decoder.head is not None, runner.plan.drafting.note
-        self._turn = threading.RLock()
+    def __init__(self, name: str, engine: "Engine", tokenizer: Tokenizer | None, metadata: Mapping[str, Any]) -> None:
+        self.name, self.engine, self.tokenizer = name, engine, tokenizer
+        self.device, self.devices, self.context = engine.plan.device, engine.plan.devices, engine.plan.context
+        self.vocabulary, self.recommended_sampling = engine.decoder.vocabulary, recommended_sampling(metadata)
+        self.mtp, self.drafter = engine.decoder.head is not None, engine.plan.drafting.note
+        self._driver = Driver(engine)
 
     def __repr__(self) -> str:
         device = list(map(str, self.devices)) if self.devices[1:] else str(self.device)
         return f"Model({self.name!r}, device={device!r}, context={self.context}, mtp={self.mtp})"
-
-    @plain_tensors
-    def logits(self, token_ids: TokenIds) -> Tensor:
-        """float32 [T, vocabulary] on the model's device: row t predicts the token after token t."""
-        tokens = self._on_device("token_ids", token_ids)
-        with self._turn:
-            self.runner.reserve(len(tokens))
-            # One micro-batch's logits are held twice.
-            size = self.runner.micro_batch_for(len(tokens))
-            rows = len(tokens) + self.runner.pass_length(min(len(tokens), size))
-            if (needed := 4 * rows * self.vocabulary) > (free := free_bytes(self.device)):
-                raise TooLargeError(
-                    f"the logits of {len(tokens):,} tokens need {gibibytes(needed)}, but {gibibytes(free)} are free"
-                )
-            logits = tokens.new_empty((len(tokens), self.vocabulary), dtype=torch.float32)
-            computed = self.runner.all_logits(tokens)
-            for first in range(0, len(tokens), size):
-                logits[first : first + size] = next(computed)
-            return logits
 
     def generate(
         self,
@@ -70,7 +66,7 @@ class Model:
         max_tokens: int = 128,
         temperature: float = 0.0,
         *,
-        on_token: OnToken | None = None,
+        on_token: Callable[[int, str], object] | None = None,
         **options: Any,
     ) -> Generation:
         """Continue token ids or a string, or reply to a list of messages. `options` are the fields of `Options`.
@@ -78,8 +74,9 @@ class Model:
         `on_token(id, text)` is called as each token arrives, with the text that it completes; it must not call the
         model.
         """
-        settings = Options(temperature, max_tokens=max_tokens, **options)
-        return self._generate([prompt], settings, without_index(on_token))[0]
+        _check_callback(on_token)
+        indexed = None if on_token is None else lambda _, token, text: on_token(token, text)
+        return self.generate_batch([prompt], max_tokens, temperature, on_token=indexed, **options)[0]
 
     def generate_batch(
         self,
@@ -91,55 +88,142 @@ class Model:
         **options: Any,
     ) -> list[Generation]:
         """`generate` for each prompt, `load`'s `batch` at a time. `on_token` first gets the prompt's index."""
+        began = time.perf_counter()
+        self._driver.check_caller()
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        check_callback(on_token)
-        return self._generate(prompts, Options(temperature, max_tokens=max_tokens, **options), on_token)
+        _check_callback(on_token)
+        settings = Options(temperature, max_tokens=max_tokens, **options)
+        replies = [self.prepare(prompt, settings, index) for index, prompt in enumerate(prompts)]
+        for reply in replies:
+            reply.began = began
+        with closing(self._run(replies)) as pieces:
+            for index, piece in pieces:
+                if on_token is not None and piece.tokens:
+                    self._driver.call_back(on_token, index, piece.tokens[0], piece.text)
+        return [reply.result() for reply in replies]
+
+    def stream(self, prompt: Prompt, max_tokens: int = 128, temperature: float = 0.0, **options: Any) -> Stream:
+        """`generate`, a `Piece` at a time. The arguments are checked now, and the work starts with the loop."""
+        self._driver.check_caller()
+        return Stream(self._run([self.prepare(prompt, Options(temperature, max_tokens=max_tokens, **options))]))
 
     def conversation(self, system: str | None = None, **variables: Any) -> Conversation:
-        """`variables`, such as `enable_thinking=False`, go to the chat template."""
+        """`variables`, such as `enable_thinking=False` or `tools`, go to the chat template."""
         return Conversation(self, system, variables)
 
     @plain_tensors
-    def _generate(
-        self,
-        prompts: Sequence[Prompt],
-        options: Options,
-        on_token: Callable[[int, int, str], object] | None,
-        prefill: Callable[[Runner, Tensor, int], Tensor] = prefill_afresh,
-    ) -> list[Generation]:
-        tokenizer, tokens = self.tokenizer, [self._on_device("prompt", self._encode(prompt)) for prompt in prompts]
-        if not all(map(len, tokens)):
-            raise ValueError("the prompt is empty; it needs at least one token")
-        if options.stop_tokens is None and tokenizer:
-            options = replace(options, stop_tokens=tokenizer.stop_tokens)
-        streams = [ReplyStream(tokenizer, partial(on_token, index)) for index in range(len(tokens))] if on_token else []
+    def logits(self, token_ids: TokenIds) -> Tensor:
+        """float32 [T, vocabulary] on the model's device: row t predicts the token after token t."""
 
-        def report(index: int, token: int) -> None:
-            if streams:
-                streams[index].add(token)
+        def store(position: int, rows: Tensor) -> None:
+            logits[position : position + len(rows)] = rows
 
-        with self._turn:
-            results = Loop(self.steps, options, report, prefill).run(tokens)
-        for stream in streams:
-            stream.finish()
-        return [replace(result, text=tokenizer.decode(result.tokens)) if tokenizer else result for result in results]
+        self._driver.check_caller()
+        request = Request(as_token_ids("token_ids", token_ids), 0, on_logits=store)
+        if not (count := len(request.prompt)):
+            return torch.empty((0, self.vocabulary), dtype=torch.float32, device=self.device)
+        self.engine.check(request)
+        # One micro-batch's logits are held twice.
+        needed = 4 * (count + min(count, MICRO_BATCHES[-1])) * self.vocabulary
+        if needed > (free := free_bytes(self.device)):
+            raise TooLargeError(
+                f"the logits of {count:,} tokens need {gibibytes(needed)}, but {gibibytes(free)} are free"
+            )
+        # The engine writes on the device's default stream, which may not be the caller's.
+        writing = torch.cuda.default_stream(self.device) if self.device.type == "cuda" else None
+        with torch.cuda.stream(writing) if writing is not None else nullcontext():
+            logits = torch.empty((count, self.vocabulary), dtype=torch.float32, device=self.device)
+        deque(self._run([Reply(request, None, (), time.perf_counter())]), maxlen=0)
+        if writing is not None and (reading := torch.cuda.current_stream(self.device)) != writing:
+            reading.wait_stream(writing)
+            logits.record_stream(reading)
+        return logits
 
-    def _text_tokenizer(self) -> Tokenizer:
+    def prepare(self, prompt: Prompt, options: Options, index: int = 0) -> Reply:
+        """A checked request and the reader of its outputs, for a caller that steps `engine` itself. Thread-safe.
+
+        `index` is the prompt's number in its batch, which gives it noise of its own.
+        """
+        began, chat = time.perf_counter(), self._chat_prompt(prompt, options)
+        if chat:
+            ids = chat.ids
+        elif isinstance(prompt, str):
+            ids = self._tokenizer_for("a string").encode(prompt)
+        else:
+            ids = as_token_ids("prompt", prompt)
+        if options.stop:
+            self._tokenizer_for("stop")
+        stop_tokens = options.stop_tokens
+        if stop_tokens is None:
+            stop_tokens = self.tokenizer.stop_tokens if self.tokenizer else ()
+        lookup = options.lookup
+        if lookup is None:
+            lookup = options.drafter is None and self.engine.plan.drafting.lookup
+        request = Request(
+            ids,
+            options.max_tokens,
+            Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)}),
+            seed=request_seed(options.seed, index),
+            stop_tokens=frozenset(stop_tokens),
+            logprobs=options.logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+            cache_prompt=options.cache_prompt,
+            boundaries=chat.boundaries if chat else (),
+            share_passes=options.share_passes,
+            lookup=lookup,
+            draft_length=options.draft_length,
+            drafter=options.drafter,
+            index=index,
+        )
+        self.engine.check(request)
+        return Reply(request, self.tokenizer, options.stop or (), began)
+
+    def _tokenizer_for(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise UnsupportedError(f"{self.name} has no tokenizer, so the prompt must be token ids")
+            raise UnsupportedError(f"{self.name} has no tokenizer, so it takes token ids and not {what}")
         return self.tokenizer
 
-    def _encode(self, prompt: Any) -> TokenIds:
+    def _chat_prompt(self, prompt: Any, options: Options) -> ChatPrompt | None:
+        """None unless the prompt is a list of messages."""
         if isinstance(prompt, bytes | bytearray | Mapping):
             raise TypeError(f"prompt must be a string, token ids or a list of messages, not {type(prompt).__name__}")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._text_tokenizer().encode_chat(prompt)
-        return self._text_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
+            variables = {**(options.template_args or {}), "tools": options.tools}
+            tokenizer = self._tokenizer_for("messages")
+            return build_prompt(tokenizer, prompt, variables, options.continue_final_message, options.cache_prompt)
+        for name in "tools", "template_args", "continue_final_message":
+            if getattr(options, name):
+                raise ValueError(f"{name} needs a prompt that is a list of messages")
+        return None
 
-    def _on_device(self, name: str, token_ids: Any) -> Tensor:
-        ids = as_token_ids(name, token_ids)
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self.vocabulary:
-                raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
-        return torch.tensor(ids, dtype=torch.int64, device=self.device)
+    def _run(self, replies: Sequence[Reply]) -> Generator[tuple[int, Piece], None, None]:
+        """The pieces of the replies, each with its prompt's index. Closing this aborts what has not ended."""
+        inbox, waiting = Inbox(), iter(replies)
+        running: dict[Request, Reply] = {}
+
+        def start(count: int) -> None:
+            for reply in islice(waiting, count):
+                running[reply.request] = reply
+                self._driver.add(reply.request, inbox)
+
+        try:
+            # Enough to keep every slot busy. The engine's queue is FIFO, so more would hold up other threads' calls.
+            start(2 * self.engine.plan.slots)
+            while running:
+                output, arrival = self._driver.receive(inbox)
+                if (reply := running.get(output.request)) is None:
+                    continue
+                # The tokens before an error are handed on first.
+                sound = output if output.error is None else replace(output, finish_reason=None, error=None)
+                pieces = reply.feed(sound, arrival)
+                if reply.done:
+                    self._driver.abort([reply.request])
+                    del running[reply.request]
+                    start(1)
+                for piece in pieces:
+                    yield reply.request.index, piece
+                if output.error is not None and not reply.done:
+                    raise output.error
+        finally:
+            self._driver.abort(running)

@@ -1,42 +1,30 @@
-"""Hands a reply's tokens and text to the caller's `on_token` as they arrive."""
+"""What `Model.stream` returns."""
 
-from collections.abc import Callable
+from collections.abc import Generator, Iterator
 
-from tritonkern.text.tokenizer import Tokenizer
-
-OnToken = Callable[[int, str], object]
+from tritonkern.model.results import Generation, Piece
 
 
-def check_callback(on_token: object) -> None:
-    if on_token is not None and not callable(on_token):
-        raise TypeError(f"on_token must be a function, not {type(on_token).__name__}")
+class Stream:
+    """The pieces of a reply. Leaving a `for` loop over it, closing it or dropping it cancels the request.
 
-
-def without_index(on_token: OnToken | None) -> Callable[[int, int, str], object] | None:
-    check_callback(on_token)
-    return None if on_token is None else lambda _, token, text: on_token(token, text)
-
-
-class ReplyStream:
-    """Calls `on_token` for each token of a reply, with texts that add up to the reply's.
-
-    A token that ends inside a character is held until the next: if none comes, its text ends with U+FFFD.
+    `result` is None until the last piece has been read.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, on_token: OnToken) -> None:
-        self._text, self._on_token = tokenizer.stream() if tokenizer else None, on_token
-        self._held: tuple[int, str] | None = None
+    def __init__(self, pieces: Generator[tuple[int, Piece], None, None]) -> None:
+        self._pieces = pieces
+        self.result: Generation | None = None
 
-    def add(self, token: int) -> None:
-        self._release("")
-        self._held = token, self._text.step(token) if self._text else ""
-        if not (self._text and self._text.is_inside_character):
-            self._release("")
+    def __next__(self) -> Piece:
+        _, piece = next(self._pieces)
+        self.result = piece.result
+        return piece
 
-    def finish(self) -> None:
-        self._release(self._text.finish() if self._text else "")
+    def __iter__(self) -> Iterator[Piece]:
+        try:
+            yield from iter(self.__next__, None)
+        finally:
+            self.close()
 
-    def _release(self, ending: str) -> None:
-        if self._held:
-            (token, text), self._held = self._held, None
-            self._on_token(token, text + ending)
+    def close(self) -> None:
+        self._pieces.close()

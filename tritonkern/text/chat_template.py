@@ -20,8 +20,12 @@ from tritonkern.text.template_budget import Budget, OverBudgetError
 from tritonkern.text.template_sandbox import compile_template, run_template
 
 MAX_TEMPLATE_LENGTH = 1 << 18
+# How many sets of variables `turn_ending` remembers.
+MAX_ENDINGS = 16
 # Templates make a token of these, as in '<|' + role + '|>'.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
+
+_SHORT_CHAT = ("user", "Pr0be"), ("assistant", "Hello"), ("user", "Bye")
 
 
 class ChatTemplate:
@@ -32,7 +36,8 @@ class ChatTemplate:
             raise ModelFileError(
                 f"the chat template has {len(source):,} characters; the limit is {MAX_TEMPLATE_LENGTH:,}"
             )
-        self._source, self._escaper = source, escaper
+        self.source, self._escaper = source, escaper
+        self._endings: dict[str, tuple[str, str]] = {}
         self._defaults = {"add_generation_prompt": True, **(tokens or {})}
         try:
             self._template = compile_template(source)
@@ -54,6 +59,24 @@ class ChatTemplate:
             raise ValueError("the messages or variables are nested too deeply") from None
         return self._run(adapted, given, Budget([adapted, given], len(adapted)))
 
+    def turn_ending(self, variables: Mapping[str, Any]) -> tuple[str, str]:
+        """What follows a user's text in a prompt: the part that stays once the turn is history, and the part that goes.
+
+        Both are empty if the template refuses a short chat.
+        """
+        variables = {name: value for name, value in variables.items() if name != "tools"}
+        if (ending := self._endings.get(key := repr(variables))) is None:
+            chat = [{"role": role, "content": text} for role, text in _SHORT_CHAT]
+            try:
+                now, later = (self.render(part, variables).partition(_SHORT_CHAT[0][1])[2] for part in (chat[:1], chat))
+            except ValueError:
+                now = later = ""
+            kept = now[: next((at for at, character in enumerate(now) if later[at : at + 1] != character), None)]
+            if len(self._endings) >= MAX_ENDINGS:
+                self._endings.clear()
+            ending = self._endings[key] = kept, now[len(kept) :]
+        return ending
+
     @cached_property
     def _capabilities(self) -> Capabilities:
         budget = Budget([], 0)
@@ -66,7 +89,7 @@ class ChatTemplate:
                     raise
                 return ""
 
-        return find_capabilities(self._source, attempt)
+        return find_capabilities(self.source, attempt)
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], budget: Budget) -> str:
         given = {**self._defaults, **variables, "messages": messages}

@@ -21,6 +21,19 @@ _CHANNELS = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that a model wrote. `id` pairs it with its answer."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def answer(self, content: str) -> dict[str, str]:
+        """The message that gives the model this call's result."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
+
+
 def normalize_messages(messages: object) -> list[dict[str, Any]]:
     """One form for every client's: `content` is a string, and a thought is `reasoning_content`.
 
@@ -47,6 +60,12 @@ def normalize_tools(tools: object) -> list[Any]:
             tool = {"type": "function", "function": fields}
         normal.append(tool)
     return normal
+
+
+def tool_function(tool: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The part of a tool that has its name and parameters. None for a tool that is not a function."""
+    function = tool.get("function", tool)
+    return function if isinstance(function.get("name"), str) else None
 
 
 def _message(message: Any, where: str) -> dict[str, Any]:

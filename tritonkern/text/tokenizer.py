@@ -2,7 +2,10 @@
 
 import codecs
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from gguf import TokenType
@@ -12,12 +15,12 @@ from tritonkern.runtime.errors import ModelFileError, UnsupportedError
 from tritonkern.text.chat_template import ChatTemplate
 from tritonkern.text.encoders import (
     SPACE_MARK,
-    Encoder,
     byte_level_encoder,
     find_pre_tokenizer,
     identify_pre_tokenizer,
     sentencepiece_encoder,
 )
+from tritonkern.text.encoding_cache import EncodingCache
 from tritonkern.text.escaping import SURROGATE, Escaper, any_of, check_utf8, unescape
 from tritonkern.text.messages import Message
 from tritonkern.text.special_tokens import (
@@ -110,22 +113,44 @@ class Tokenizer:
             self._types[ids[mark]] = TokenType.USER_DEFINED
         self._spellings, self._added_spellings = any_of(self._special), any_of(self._special.keys() - controls)
         self._escaper = Escaper(controls, reply_marks_pattern(marks))
+        self._encode_between = EncodingCache(self._encode_escaped)
+        self._token_bytes = lru_cache(len(self._tokens))(self.token_bytes)
 
     def encode(self, text: str) -> list[int]:
         """Starts with BOS if the file asks for it. The spelling of a special token gives that token."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         check_utf8(text)
-        return self._start + self._split(text, self._spellings, self._encoder)
+        return self._start + self._split(text, self._spellings)
 
     def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The prompt for the next reply. `variables`, such as `tools` or `enable_thinking`, go to the file's template.
 
         Only the template writes control tokens, except that an earlier reply keeps the marks of its structure.
         """
-        name = TOOL_TEMPLATE if variables.get("tools") and self._template_sources[TOOL_TEMPLATE] else TEMPLATE
-        tokens = self._split(self._template(name).render(messages, variables), self._spellings, self._encode_escaped)
-        return tokens if tokens[:1] == self._start else self._start + tokens
+        return self.encode_rendered(self.chat_template(bool(variables.get("tools"))).render(messages, variables))[0]
+
+    def encode_rendered(self, text: str, offsets: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+        """The ids of what a template wrote, and how many of them lie wholly before each of the character `offsets`."""
+        tokens: list[int] = []
+        counts, start = [0] * len(offsets), 0
+        for position, piece in enumerate(self._spellings.split(text)):
+            if not piece:
+                continue
+            ids, end = [self._special[piece]] if position % 2 else self._encode_between(piece), start + len(piece)
+            for index, offset in enumerate(offsets):
+                if offset == end:
+                    counts[index] = len(tokens) + len(ids)
+                elif start < offset < end:
+                    counts[index] = len(tokens) + (0 if position % 2 else self._count(ids, piece[: offset - start]))
+            tokens += ids
+            start = end
+        lead = [] if tokens[:1] == self._start else self._start
+        return lead + tokens, [len(lead) + count for count in counts]
+
+    def _count(self, ids: Sequence[int], prefix: str) -> int:
+        size = len(_utf8(unescape(prefix)))
+        return bisect_right(list(accumulate(map(len, map(self._token_bytes, ids[:size])))), size)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text that the tokens add, so a leading space stays. Control tokens give none, but for a reply's marks."""
@@ -134,7 +159,8 @@ class Tokenizer:
     def stream(self) -> TextStream:
         return TextStream(self._token_bytes)
 
-    def _template(self, name: str) -> ChatTemplate:
+    def chat_template(self, has_tools: bool = False) -> ChatTemplate:
+        name = TOOL_TEMPLATE if has_tools and self._template_sources[TOOL_TEMPLATE] else TEMPLATE
         if name not in self._templates:
             source = self._template_sources[name]
             if not isinstance(source, str) or not source:
@@ -147,18 +173,19 @@ class Tokenizer:
             self._templates[name] = ChatTemplate(source, {"bos_token": bos, "eos_token": eos}, self._escaper)
         return self._templates[name]
 
-    def _split(self, text: str, spellings: re.Pattern[str], encode_between: Encoder) -> list[int]:
+    def _split(self, text: str, spellings: re.Pattern[str]) -> list[int]:
         tokens: list[int] = []
         for position, piece in enumerate(spellings.split(text)):
             if piece:
-                tokens += [self._special[piece]] if position % 2 else encode_between(piece)
+                tokens += [self._special[piece]] if position % 2 else self._encoder(piece)
         return tokens
 
     def _encode_escaped(self, text: str) -> list[int]:
         check_utf8(text := unescape(text))
-        return self._split(text, self._added_spellings, self._encoder)
+        return self._split(text, self._added_spellings)
 
-    def _token_bytes(self, index: int) -> bytes:
+    def token_bytes(self, index: int) -> bytes:
+        """What a token adds to the decoded text. It may be part of a character."""
         # An output matrix may be padded past the vocabulary.
         if not 0 <= index < len(self._tokens) or self._types[index] in HIDDEN_TYPES:
             return b""

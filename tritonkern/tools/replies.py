@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from tritonkern.engine.generation import Generation
 from tritonkern.model.model import Model
+from tritonkern.model.results import Generation
 from tritonkern.runtime.display import printable
 from tritonkern.sampling import Sampling
 from tritonkern.tools.options import positive, say
