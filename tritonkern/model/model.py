@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import fields, replace
 from itertools import islice
@@ -26,6 +26,10 @@ from tritonkern.runtime.errors import TooLargeError, UnsupportedError
 from tritonkern.sampling.settings import Sampling, request_seed
 from tritonkern.text.chat_prompt import ChatPrompt, build_prompt
 from tritonkern.text.messages import Message
+from tritonkern.text.replies.constraint import GrammarCompiler, GrammarConstraint
+from tritonkern.text.replies.formats import ReplyFormat, reply_format
+from tritonkern.text.replies.grammar import Demands, reply_grammar
+from tritonkern.text.replies.parser import ReplyParser
 from tritonkern.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -55,6 +59,7 @@ class Model:
         self.vocabulary, self.recommended_sampling = engine.decoder.vocabulary, recommended_sampling(metadata)
         self.mtp, self.drafter = engine.decoder.head is not None, engine.plan.drafting.note
         self._driver = Driver(engine)
+        self._grammars = GrammarCompiler(tokenizer, self.vocabulary) if tokenizer else None
 
     def __repr__(self) -> str:
         device = list(map(str, self.devices)) if self.devices[1:] else str(self.device)
@@ -134,7 +139,7 @@ class Model:
         writing = torch.cuda.default_stream(self.device) if self.device.type == "cuda" else None
         with torch.cuda.stream(writing) if writing is not None else nullcontext():
             logits = torch.empty((count, self.vocabulary), dtype=torch.float32, device=self.device)
-        deque(self._run([Reply(request, None, (), time.perf_counter())]), maxlen=0)
+        deque(self._run([Reply(request, time.perf_counter())]), maxlen=0)
         if writing is not None and (reading := torch.cuda.current_stream(self.device)) != writing:
             reading.wait_stream(writing)
             logits.record_stream(reading)
@@ -157,6 +162,7 @@ class Model:
         stop_tokens = options.stop_tokens
         if stop_tokens is None:
             stop_tokens = self.tokenizer.stop_tokens if self.tokenizer else ()
+        form, demands = reply_format(chat) if chat else ReplyFormat(), options.demands
         lookup = options.lookup
         if lookup is None:
             lookup = options.drafter is None and self.engine.plan.drafting.lookup
@@ -166,6 +172,7 @@ class Model:
             Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)}),
             seed=request_seed(options.seed, index),
             stop_tokens=frozenset(stop_tokens),
+            constraint=self._constraint(form, demands, stop_tokens),
             logprobs=options.logprobs,
             prompt_logprobs=options.prompt_logprobs,
             cache_prompt=options.cache_prompt,
@@ -177,7 +184,25 @@ class Model:
             index=index,
         )
         self.engine.check(request)
-        return Reply(request, self.tokenizer, options.stop or (), began)
+        has_parts = form.thought or (form.calls and demands.tools)
+        parser = ReplyParser(form, demands.tools or {}, demands.several_calls) if has_parts else None
+        return Reply(request, began, self.tokenizer, options.stop or (), parser)
+
+    def _constraint(
+        self, form: ReplyFormat, demands: Demands, stop_tokens: Collection[int]
+    ) -> GrammarConstraint | None:
+        if form.calls is None:
+            if demands.requires_call:
+                raise UnsupportedError(
+                    f"tool_choice cannot be enforced: {self.name}'s template has no known tool calls"
+                )
+            demands = demands._replace(tools=None)
+        if not (subject := demands.subject):
+            return None
+        if self._grammars is None:
+            raise UnsupportedError(f"{self.name} has no tokenizer, so it cannot follow {subject}")
+        written = "" if form.is_thinking else form.written
+        return self._grammars.constraint(reply_grammar(form, demands), stop_tokens, subject, written)
 
     def _tokenizer_for(self, what: str) -> Tokenizer:
         if self.tokenizer is None:

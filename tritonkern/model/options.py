@@ -10,6 +10,7 @@ from tritonkern.runtime.checks import as_count, as_integer, as_token_ids
 from tritonkern.sampling.settings import Sampling
 from tritonkern.text.escaping import SURROGATE
 from tritonkern.text.messages import normalize_tools, tool_function
+from tritonkern.text.replies.grammar import Demands
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
 _TYPES: dict[str, tuple[Any, str]] = {
@@ -102,18 +103,22 @@ class Options(Sampling):
             if not isinstance(name, str) or name in ("messages", "tools"):
                 raise ValueError(f"template_args cannot hold {name!r}")
         self._convert("tools", lambda _, tools: normalize_tools(tools or ()))
-        if not self.callable_tools and self.requires_call:
+        if (demands := self.demands).requires_call and not demands.tools:
             raise ValueError("tool_choice asks for a call, but tools has no such function")
 
     @property
-    def requires_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+    def demands(self) -> Demands:
+        tools, requires_call = self._callable_tools(), self.tool_choice not in ("auto", "none")
+        several_calls = self.parallel_tool_calls and isinstance(self.tool_choice, str)
+        return Demands(self.json_schema, self.grammar, tools if self.tools else None, requires_call, several_calls)
 
-    @property
-    def callable_tools(self) -> dict[str, Any]:
+    def _callable_tools(self) -> dict[str, Any]:
         """The schema of the arguments of each function that `tool_choice` allows, by its name."""
         functions = (tool_function(tool) for tool in self.tools or ())
         schemas = {each["name"]: each.get("parameters") or {} for each in functions if each}
+        for name, schema in schemas.items():
+            if not isinstance(schema, Mapping):
+                raise TypeError(f"tools: the parameters of {name[:80]!r} must be a dict, not {type(schema).__name__}")
         match self.tool_choice:
             case "auto" | "required":
                 return schemas

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tritonkern.engine.request import Logprob, Output, Request
 from tritonkern.model.results import Generation, Piece
 from tritonkern.text.messages import ToolCall
+from tritonkern.text.replies.parser import ReplyParser
 from tritonkern.text.scanner import Scanner
 from tritonkern.text.tokenizer import Tokenizer
 
@@ -17,8 +18,15 @@ class Reply:
     as it ends inside a character or with the start of a stop string, waits for the next token or the end.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, stop: Sequence[str], began: float) -> None:
-        self.request, self.began = request, began
+    def __init__(
+        self,
+        request: Request,
+        began: float,
+        tokenizer: Tokenizer | None = None,
+        stop: Sequence[str] = (),
+        parser: ReplyParser | None = None,
+    ) -> None:
+        self.request, self.began, self._parser = request, began, parser
         self._decoder = tokenizer.stream() if tokenizer else None
         self._stops = Scanner(stop) if stop else None
         self._waiting: Piece | None = None
@@ -87,9 +95,16 @@ class Reply:
             text, self._stop_string, _ = self._stops.feed(text)
         return text
 
-    def _release(self, piece: Piece) -> Piece:
+    def _release(self, piece: Piece, reason: str | None = None) -> Piece:
         self._waiting = None
-        piece.content = piece.text
+        if self._parser:
+            self._parser.feed(piece.text, piece)
+            if reason:
+                self._parser.finish(piece, is_complete=reason == "stop" and self._stop_string is None)
+            self._reasoning.append(piece.reasoning)
+            self._calls += piece.tool_calls
+        else:
+            piece.content = piece.text
         self._tokens += piece.tokens
         self._logprobs += piece.logprobs
         self._text.append(piece.text)
@@ -97,7 +112,7 @@ class Reply:
         return piece
 
     def _finish(self, piece: Piece, reason: str) -> Piece:
-        self._release(piece)
+        self._release(piece, reason)
         seconds = self._last_time - self._first_time
         piece.result = self._result = Generation(
             tokens=self._tokens,

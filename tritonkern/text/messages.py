@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import Any
 
@@ -23,9 +23,9 @@ _CHANNELS = re.compile(
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call that a model wrote. `id` pairs it with its answer."""
+    """A call that a model wrote. `id` is random, and pairs it with its answer."""
 
-    id: str
+    id: str = field(compare=False)
     name: str
     arguments: dict[str, Any]
 
