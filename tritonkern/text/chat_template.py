@@ -57,7 +57,11 @@ class ChatTemplate:
                 adapted = [_escape_message(message, escaper) for message in adapted]
         except RecursionError:
             raise ValueError("the messages or variables are nested too deeply") from None
-        return self._run(adapted, given, Budget([adapted, given], len(adapted)))
+        text = self._run(adapted, given, Budget([adapted, given], len(adapted)))
+        # Some templates open a thought whatever this variable says.
+        if variables.get("enable_thinking") is False and text.endswith(("<think>", "<think>\n")):
+            return text.rstrip() + "</think>"
+        return text
 
     def turn_ending(self, variables: Mapping[str, Any]) -> tuple[str, str]:
         """What follows a user's text in a prompt: the part that stays once the turn is history, and the part that goes.

@@ -116,12 +116,12 @@ class Tokenizer:
         self._encode_between = EncodingCache(self._encode_escaped)
         self._token_bytes = lru_cache(len(self._tokens))(self.token_bytes)
 
-    def encode(self, text: str) -> list[int]:
-        """Starts with BOS if the file asks for it. The spelling of a special token gives that token."""
+    def encode(self, text: str, parse_special: bool = True) -> list[int]:
+        """Starts with BOS if the file asks for it. With `parse_special`, the spelling of a control token gives it."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         check_utf8(text)
-        return self._start + self._split(text, self._spellings)
+        return self._start + self._split(text, self._spellings if parse_special else self._added_spellings)
 
     def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The prompt for the next reply. `variables`, such as `tools` or `enable_thinking`, go to the file's template.

@@ -7,20 +7,22 @@ from tritonkern.model.loading import load
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.tools.options import add_loading, load_arguments, say
 from tritonkern.tools.prompts import piped_messages, typed_messages
-from tritonkern.tools.replies import add_sampling, add_system, finish_reply, reply_arguments
+from tritonkern.tools.replies import add_controls, add_sampling, add_system, finish_reply, reply_arguments
 
 HELP = "Type a message. /clear starts again, Ctrl-C drops a reply, and /exit or Ctrl-D leaves."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_system(parser)
-    add_sampling(parser)
+    add_sampling(parser, "what the file recommends, or else ")
+    add_controls(parser)
     add_loading(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     arguments, at_terminal = reply_arguments(options), sys.stdin.isatty()
     model = load(**load_arguments(options))
+    arguments = model.recommended_sampling | arguments
     conversation = model.conversation(options.system)
     if at_terminal:
         say(HELP)

@@ -6,7 +6,7 @@ import sys
 from tritonkern.model.loading import load
 from tritonkern.tools.options import add_loading, load_arguments
 from tritonkern.tools.prompts import read_prompt
-from tritonkern.tools.replies import add_sampling, add_system, finish_reply, reply_arguments
+from tritonkern.tools.replies import add_controls, add_sampling, add_system, finish_reply, reply_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--raw", "-no-cnv", "--no-conversation", action="store_true", help=text)
     add_system(form)
     add_sampling(parser)
+    add_controls(parser)
     add_loading(parser)
 
 
@@ -31,6 +32,8 @@ def _prompt(options: argparse.Namespace) -> str:
 
 def run(options: argparse.Namespace) -> None:
     arguments, prompt = reply_arguments(options), _prompt(options)
+    if options.raw and arguments["template_args"]:
+        raise ValueError("--reasoning and --chat-template-kwargs are for the chat template, which --raw leaves out")
     model = load(**load_arguments(options))
     roles = {"system": options.system, "user": prompt}
     messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]

@@ -29,14 +29,21 @@ def _read(stream: TextIO, name: str, by_line: bool) -> Iterator[str]:
         raise ValueError(f"{name} is not UTF-8 text; save it as UTF-8") from None
 
 
-def read_prompt(path: str, raw: bool = False) -> str:
-    """The text of a file, or for "-" of standard input. `raw` keeps the white space at its end, but one line end."""
-    name = "standard input" if path == "-" else path
+def _name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_text(path: str) -> str:
+    """The text of a file, or for "-" of standard input, without its last line end."""
     with nullcontext(sys.stdin) if path == "-" else open(path) as stream:
-        prompt = "".join(_read(stream, name, by_line=False))
-    prompt = prompt.removesuffix("\n") if raw else prompt.rstrip()
+        return "".join(_read(stream, _name(path), by_line=False)).removesuffix("\n")
+
+
+def read_prompt(path: str, raw: bool = False) -> str:
+    """`raw` keeps the white space at its end."""
+    prompt = read_text(path) if raw else read_text(path).rstrip()
     if not prompt:
-        raise ValueError(f"{name} is empty; give a prompt with -p TEXT, -f FILE or a pipe")
+        raise ValueError(f"{_name(path)} is empty; give a prompt with -p TEXT, -f FILE or a pipe")
     return prompt
 
 

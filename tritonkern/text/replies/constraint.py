@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tritonkern.runtime.display import one_line
 from tritonkern.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ CACHED_GRAMMARS = 16
 
 
 def _reason(matcher: "LLMatcher") -> str:
-    return " ".join(matcher.get_error()[:400].split())
+    """The later lines quote the grammar."""
+    return one_line(matcher.get_error().partition("\n")[0][:300])
 
 
 class GrammarConstraint:

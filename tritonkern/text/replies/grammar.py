@@ -1,15 +1,19 @@
 """The grammar of a whole reply: a free thought, then the answer or the calls that the caller asks for."""
 
 import json
+import re
 from typing import NamedTuple
 
+from tritonkern.runtime.errors import UnsupportedError
 from tritonkern.text.escaping import SURROGATE
 from tritonkern.text.replies.calls import Tools
 from tritonkern.text.replies.formats import ReplyFormat
 from tritonkern.text.replies.lark import ANYTHING, Rules, either, literal, without
-from tritonkern.text.replies.schemas import Schema, check_schema
+from tritonkern.text.replies.schemas import MAX_RECURSION, Schema, check_schema
 
-MAX_GRAMMAR_LENGTH = 1 << 18
+MAX_GRAMMAR_LENGTH = 1 << 16
+# A matcher cannot take back a draft past the first two, and the engine would ignore the third.
+_UNSUPPORTED_OPTION = re.compile(r"\w\s*\[[^\[\]\n]*\b(stop|max_tokens|temperature)\s*=")
 
 
 class Demands(NamedTuple):
@@ -39,13 +43,15 @@ def reply_grammar(form: ReplyFormat, demands: Demands) -> str:
     elif demands.grammar is not None:
         grammars.append({"name": "answer", "lark_grammar": _as_lark(demands.grammar)})
         answer = "@answer"
-    if demands.tools:
-        check_schema("tools", demands.tools)
+    for name, parameters in (demands.tools or {}).items():
+        check_schema(f"tools: the schema of {name[:80]!r}", dict(parameters))
 
-    start = _after_thought(rules, form, demands, answer, ANYTHING)
-    if form.thought:
+    if not form.thought:
+        start = _after_thought(rules, form, demands, answer, ANYTHING)
+    else:
         rest = f"{ANYTHING} {literal(form.thought.close)}"
-        start = f'("\\n" | "\\n\\n")? {start}'
+        # The lexer is greedy: free text that could start with these line ends would take them, and rule out the rest.
+        start = r"/\n{1,2}/? " + _after_thought(rules, form, demands, answer, r"~/\n(?s:.*)/")
         if form.is_thinking:
             start = f"{rules.shortest(rest)} {start}"
         else:
@@ -76,11 +82,21 @@ def _after_thought(rules: Rules, form: ReplyFormat, demands: Demands, answer: st
 def _as_lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
+    _check_grammar(grammar)
+    try:
+        lark = any_to_lark(grammar)
+    except Exception as error:  # The converter raises plain Exception.
+        raise ValueError(f"grammar is neither Lark with a `start:` rule nor GBNF: {str(error)[:300]}") from None
+    if option := _UNSUPPORTED_OPTION.search(lark):
+        raise UnsupportedError(f"grammar has a rule with the option {option[1]}=, which is not supported")
+    return lark
+
+
+def _check_grammar(grammar: str) -> None:
     if len(grammar) > MAX_GRAMMAR_LENGTH:
         raise ValueError(f"grammar has {len(grammar):,} characters; the limit is {MAX_GRAMMAR_LENGTH:,}")
     if SURROGATE.search(grammar):
         raise ValueError("grammar is not valid UTF-8")
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # The converter raises plain Exception.
-        raise ValueError(f"grammar is neither Lark with a `start:` rule nor GBNF: {str(error)[:300]}") from None
+    # Each rule, group and level of a schema has one of these characters.
+    if sum(map(grammar.count, ":([")) - grammar.count("::=") > MAX_RECURSION:
+        raise ValueError(f"grammar has more than {MAX_RECURSION:,} rules, groups and character classes")

@@ -8,7 +8,9 @@ from tritonkern.text.replies.reader import MismatchError, parse_json
 
 Schema = Mapping[str, Any]
 
-MAX_SCHEMA_LENGTH, MAX_SCHEMA_DEPTH = 1 << 20, 64
+MAX_SCHEMA_LENGTH, MAX_SCHEMA_DEPTH, MAX_PROPERTIES = 1 << 20, 64, 5000
+# llguidance's compiler recurses with no check of its own, and overflows a stack of 8 MiB at a few thousand levels.
+MAX_RECURSION = 1200
 # The most branches and references that are followed for one argument.
 MAX_BRANCHES = 256
 _TYPE_NAMES = {
@@ -24,24 +26,27 @@ PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 def check_schema(name: str, schema: Any) -> None:
-    level, count = [schema], 0
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        groups = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list | tuple)
-        ]
-        count += sum(map(len, groups)) + sum(len(item) for item in level if isinstance(item, str))
-        if count > MAX_SCHEMA_LENGTH:
-            break
-        level = [item for group in groups for item in group]
-    else:
-        if groups:
-            raise ValueError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     try:
-        too_long = count > MAX_SCHEMA_LENGTH or len(json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_LENGTH
-    except (TypeError, ValueError) as error:
+        length = len(json.dumps(schema, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
-    if too_long:
-        raise ValueError(f"{name} has more than {MAX_SCHEMA_LENGTH:,} characters as JSON")
+    if length > MAX_SCHEMA_LENGTH:
+        raise ValueError(f"{name} has {length:,} characters as JSON; the limit is {MAX_SCHEMA_LENGTH:,}")
+    level, depth, has_scopes, references, keys = [schema], 0, False, [], 0
+    while level:
+        if (depth := depth + 1) > MAX_SCHEMA_DEPTH:
+            raise ValueError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+        objects = [item for item in level if isinstance(item, dict)]
+        references += [(item["$ref"], depth) for item in objects if isinstance(item.get("$ref"), str)]
+        keys += sum(len(properties(item)) for item in objects)
+        has_scopes |= depth > 1 and any(isinstance(item.get(key), str) for item in objects for key in ("$id", "id"))
+        inner = (value for item in level for value in (item.values() if isinstance(item, dict) else item))
+        level = [value for value in inner if isinstance(value, dict | list | tuple)]
+    if keys > MAX_PROPERTIES:
+        raise ValueError(f"{name} has {keys:,} properties; the limit is {MAX_PROPERTIES:,}")
+    # A chain of references visits each target once. Under different ids, one reference can have several targets.
+    if sum(depth for _, depth in (references if has_scopes else dict(references).items())) > MAX_RECURSION:
+        raise ValueError(f"{name} has too many different $refs: their depths add up to more than {MAX_RECURSION:,}")
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
