@@ -73,10 +73,12 @@ def _offsets(
     def find(message: Message, after: str, before: int | None) -> tuple[int, int] | None:
         """The first span of the message's content and `after`, or the last one that ends `before`."""
         content = escape_brackets(normalize_messages([message])[0]["content"])
-        for needle in content + after, content.strip() + after:
-            if (start := text.find(needle) if before is None else text.rfind(needle, 0, before)) >= 0:
-                return start, start + len(needle)
-        return None
+        spans = [
+            (start, start + len(needle))
+            for needle in {content + after, content.strip() + after}
+            if (start := text.find(needle) if before is None else text.rfind(needle, 0, before)) >= 0
+        ]
+        return (min if before is None else max)(spans, default=None)
 
     offsets = {}
     if first := find(users[0], closing[:4], None):
