@@ -1,13 +1,22 @@
-"""RoPE, and causal attention over a KV cache.
+"""RoPE, and causal attention over a paged KV cache.
 
-Tokens are [batch, n, heads, head_dim] and a cache is [slots, kv_heads, capacity, head_dim]. Sequence b lives in slot
-slots[b], and its n tokens are at positions starts[b], starts[b] + 1, ... Tokens past the capacity are not stored.
+Tokens are [batch, n, heads, head_dim]. With `cu_seqlens`, the batch is 1 and holds several sequences, as in the scans.
+Sequence s has its new tokens at positions starts[s], starts[s] + 1, ..., and its pages in row slots[s] of the block
+tables. A token is not stored if its slot or page is negative, or if it lies past the table's end.
 
-A q8_0 cache holds int8 codes, and `scales` [slots, kv_heads, capacity, 2, groups]: for a key and for a value, one for
+    keys    [pages, kv_heads, page_size, head_dim]
+    values  [pages, kv_heads, page_size / 16, head_dim, 16]
+
+So 16 tokens of a value's column are adjacent, which is how a matrix instruction takes them. A latent cache has no
+`values`: a value is the last columns of its key.
+
+A q8_0 cache holds int8 codes, and `scales` [pages, kv_heads, page_size, 2, groups]: for a key and for a value, one for
 each 32 columns. A scale is a bf16 number, which unlike fp16 has the range of any activation.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +27,67 @@ from tritonkern.ref.precision import widen
 
 QUERIES_AT_ONCE = 256
 Q8_0_BLOCK = 32
+VALUE_TOKENS = 16
+
+
+class KVPages(NamedTuple):
+    keys: Tensor
+    values: Tensor | None
+    scales: Tensor | None = None
+
+    @classmethod
+    def empty(
+        cls, pages: int, kv_heads: int, page_size: int, head_dim: int, like: Tensor, quantized: bool = False
+    ) -> "KVPages":
+        """Pages that are read in `like`'s dtype."""
+        keys = like.new_empty((pages, kv_heads, page_size, head_dim), dtype=torch.int8 if quantized else like.dtype)
+        values = keys.new_empty((pages, kv_heads, page_size // VALUE_TOKENS, head_dim, VALUE_TOKENS))
+        groups = -(-head_dim // Q8_0_BLOCK)
+        return cls(keys, values, like.new_empty((*keys.shape[:3], 2, groups)) if quantized else None)
+
+    def write(self, table: Tensor, start: int, k: Tensor, v: Tensor | None) -> None:
+        """Store k and v [n, kv_heads, head_dim] from position `start` of the sequence whose pages are `table`."""
+        size = self.keys.shape[2]
+        positions = torch.arange(start, max(min(start + len(k), len(table) * size), start), device=k.device)
+        positions = positions[table[positions // size] >= 0]
+        pages, rows = table[positions // size].long(), positions % size
+        for which, new in enumerate([k] if v is None else [k, v]):
+            new = new[positions - start]
+            if self.scales is not None:
+                new, scales = quantize(new)
+                self.scales[pages, :, rows, which] = scales.to(self.scales.dtype)
+            if which and self.values is not None:
+                self.values[pages, :, rows // VALUE_TOKENS, :, rows % VALUE_TOKENS] = new.to(self.values.dtype)
+            else:
+                self.keys[pages, :, rows] = new.to(self.keys.dtype)
+
+    def read(self, table: Tensor, end: int, first: int = 0) -> tuple[Tensor, Tensor]:
+        """A sequence's keys and values [kv_heads, end - first, head_dim] as floats. A latent cache gives keys twice."""
+        size, head_dim = self.keys.shape[2:]
+        pages = table[first // size : -(-end // size)].long().clamp(min=0)
+        k = self.keys[pages]
+        v = k if self.values is None else self.values[pages].transpose(3, 4).flatten(2, 3)
+        if self.scales is not None:
+            factors = widen(self.scales[pages]).repeat_interleave(Q8_0_BLOCK, -1)[..., :head_dim]
+            k, v = k * factors[..., 0, :], v * factors[..., int(self.values is not None), :]
+        k, v = (each.transpose(0, 1).flatten(1, 2)[:, first % size :][:, : end - first] for each in (k, v))
+        return k, v
+
+
+class PagedBatch(NamedTuple):
+    """Where a batch's sequences are. `tables` is int32 [slots, pages in a sequence]."""
+
+    tables: Tensor
+    slots: Tensor
+    starts: Tensor
+    cu_seqlens: Tensor | None = None
+
+    def sequences(self, length: int) -> Iterator[tuple[tuple[int, slice], Tensor, int]]:
+        """Each real sequence's index into the tokens [batch, length], its block table and its start."""
+        bounds = None if self.cu_seqlens is None else list(pairwise(self.cu_seqlens.tolist()))
+        for index, (slot, start) in enumerate(zip(self.slots.tolist(), self.starts.tolist(), strict=True)):
+            if slot >= 0:
+                yield (0, slice(*bounds[index])) if bounds else (index, slice(length)), self.tables[slot], start
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,14 +96,6 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
     codes = (groups / scales.where(scales > 0, 1) + 0.5).floor().clamp(-127, 127)
     return codes.flatten(-2)[..., : x.shape[-1]].to(torch.int8), scales[..., 0]
-
-
-def read_cache(keys: Tensor, values: Tensor, scales: Tensor | None, where: Any = ...) -> tuple[Tensor, Tensor]:
-    """The keys and values at the index `where`, as floats."""
-    if scales is None:
-        return keys[where], values[where]
-    factors = widen(scales[where]).repeat_interleave(Q8_0_BLOCK, -1)[..., : keys.shape[3]]
-    return keys[where] * factors[..., 0, :], values[where] * factors[..., 1, :]
 
 
 def rope(x: Tensor, starts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
@@ -51,58 +113,97 @@ def rope(x: Tensor, starts: Tensor, frequencies: Tensor, interleaved: bool) -> T
     return rotated.to(x.dtype)
 
 
-def rope_and_store(
+def norm_and_rotate(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
     starts: Tensor,
     frequencies: Tensor | None,
     interleaved: bool,
     gains: Tensor | None,
     eps: float,
-    turned_q: Tensor | None,
-    scales: Tensor | None = None,
-) -> None:
-    """Write k and v to the cache, and q to `turned_q`. `gains` [2, head_dim] normalize q and k before RoPE."""
+) -> tuple[Tensor, Tensor]:
+    """`gains` [2, head_dim] normalize q and k before RoPE."""
     if gains is not None:
         q, k = rms_norm(q, gains[0], eps), rms_norm(k, gains[1], eps)
     if frequencies is not None:
         q, k = (rope(x, starts, frequencies, interleaved) for x in (q, k))
-    if turned_q is not None:
-        turned_q.copy_(q)
-    for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
-        for which, (cache, new) in enumerate(((keys, k), (values, v))):
-            target = cache[slot, :, start : start + k.shape[1]]
-            stored = new[index, : target.shape[1]].transpose(0, 1)
-            if scales is not None:
-                stored, scales[slot, :, start : start + k.shape[1], which] = quantize(stored)
-            target.copy_(stored)
+    return q, k
+
+
+def rope_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor | None,
+    scales: Tensor | None,
+    tables: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    cu_seqlens: Tensor | None,
+    frequencies: Tensor | None,
+    interleaved: bool,
+    gains: Tensor | None,
+    eps: float,
+    rotated_q: Tensor | None,
+) -> None:
+    """After `norm_and_rotate`, write k and v to the cache, and q to `rotated_q`."""
+    for tokens, table, start in PagedBatch(tables, slots, starts, cu_seqlens).sequences(q.shape[1]):
+        first = starts.new_tensor([start])
+        new_q, new_k = norm_and_rotate(q[tokens][None], k[tokens][None], first, frequencies, interleaved, gains, eps)
+        if rotated_q is not None:
+            rotated_q[tokens] = new_q[0]
+        KVPages(keys, values, scales).write(table, start, new_k[0], None if v is None else v[tokens])
+
+
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, sinks: Tensor | None = None
+) -> Tensor:
+    """softmax(scale * q k) v for q [n, heads, head_dim], the last n tokens of k and v [kv_heads, T, dim].
+
+    Head h reads KV head h // group (GQA). A token sees the last `window` tokens up to itself, or with 0 all of them.
+    A sink [heads] is one more score in the softmax, whose value is zero.
+    """
+    out, start = q.new_empty((*q.shape[:2], v.shape[2])), k.shape[1] - len(q)
+    for first in range(0, len(q), QUERIES_AT_ONCE):
+        queries = widen(q[first : first + QUERIES_AT_ONCE]).transpose(0, 1)
+        positions = torch.arange(start + first + queries.shape[1], device=q.device)
+        ages = positions[start + first :, None] - positions
+        mask = (ages >= 0) & (ages < (window or len(positions)))
+        keys, values = (each[:, : len(positions)].to(queries.dtype) for each in (k, v))
+        if sinks is not None:
+            bias = queries.new_zeros(mask.shape).masked_fill(~mask, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([bias, sinks.to(bias.dtype)[:, None, None].expand(-1, len(ages), 1)], 2)
+            keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
+        attended = scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
+        )
+        out[first : first + QUERIES_AT_ONCE] = attended[0].transpose(0, 1)
+    return out
 
 
 def attention(
     q: Tensor,
     keys: Tensor,
-    values: Tensor,
+    values: Tensor | None,
+    scales: Tensor | None,
+    tables: Tensor,
     slots: Tensor,
     starts: Tensor,
+    cu_seqlens: Tensor | None,
     scale: float,
-    decoding: bool = False,
-    lengths: Tensor | None = None,
-    scales: Tensor | None = None,
+    decoding: bool,
+    window: int,
+    sinks: Tensor | None,
+    value_dim: int,
 ) -> Tensor:
-    """softmax(scale * q k) v over each token's own and earlier positions. Head h reads KV head h // group (GQA)."""
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    for index, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
-        stored = min(start + (q.shape[1] if lengths is None else int(lengths[index])), keys.shape[2])
-        cached = read_cache(keys, values, scales, (slot, slice(None), slice(stored)))
-        for first in range(0, q.shape[1], QUERIES_AT_ONCE):
-            queries = widen(q[index, first : first + QUERIES_AT_ONCE]).transpose(0, 1)
-            positions = torch.arange(start + first + queries.shape[1], device=q.device)
-            visible = positions[:stored] <= positions[start + first :, None]
-            k, v = (cache[None, :, : visible.shape[1]].to(queries.dtype) for cache in cached)
-            attended = scaled_dot_product_attention(queries[None], k, v, visible, scale=scale, enable_gqa=True)
-            out[index, first : first + QUERIES_AT_ONCE] = attended[0].transpose(0, 1)
+    """`causal_attention` of each sequence over its pages. Tokens that could not be stored get zeros."""
+    out = q.new_zeros((*q.shape[:3], value_dim))
+    for tokens, table, start in PagedBatch(tables, slots, starts, cu_seqlens).sequences(q.shape[1]):
+        stored = max((index + 1 for index, page in enumerate(table.tolist()) if page >= 0), default=0) * keys.shape[2]
+        queries = q[tokens][: max(stored - start, 0)]
+        if len(queries):
+            first = max(start + 1 - window, 0) if window else 0
+            k, v = KVPages(keys, values, scales).read(table, start + len(queries), first)
+            out[tokens][: len(queries)] = causal_attention(queries, k, v[..., -value_dim:], scale, window, sinks)
     return out

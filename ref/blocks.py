@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tritonkern.ref.activations import ffn_activation
-from tritonkern.ref.attention import attention, rope
+from tritonkern.ref.attention import causal_attention, norm_and_rotate
 from tritonkern.ref.conv import causal_conv1d
 from tritonkern.ref.delta import delta_scan
-from tritonkern.ref.norms import gated_group_norm, rms_norm
+from tritonkern.ref.norms import gated_group_norm
 from tritonkern.ref.ssd import ssd_scan
 
 Linear = Callable[[Tensor], Sequence[Tensor]]
@@ -65,15 +65,10 @@ def attention_block(
 ) -> Tensor:
     """`in_proj` gives q, perhaps an output gate, k and v. `through_cache` rounds k and v [batch, heads, T, dim]."""
     q, *gate, k, v = (each.unflatten(2, (-1, head_dim)) for each in in_proj(x))
-    slots = torch.arange(len(x), device=x.device)
-    starts = torch.zeros_like(slots)
-    if qk_norm:
-        (q_gain, k_gain), eps = qk_norm
-        q, k = rms_norm(q, q_gain, eps), rms_norm(k, k_gain, eps)
-    if rotary:
-        q, k = rope(q, starts, *rotary), rope(k, starts, *rotary)
+    starts = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    q, k = norm_and_rotate(q, k, starts, *(rotary or (None, False)), *(qk_norm or (None, 0.0)))
     k, v = through_cache(k.transpose(1, 2), v.transpose(1, 2))
-    out = attention(q, k, v, slots, starts, scale)
+    out = torch.stack([causal_attention(q[row], k[row], v[row], scale) for row in range(len(x))])
     return out_proj((out * gate[0].sigmoid() if gate else out).flatten(2))[0]
 
 

@@ -13,5 +13,6 @@ import tritonkern.layers.router
 import tritonkern.mmq
 import tritonkern.quant
 import tritonkern.sampling.commit
+import tritonkern.sampling.processors
 import tritonkern.sampling.verify
 import tritonkern.ssd

@@ -12,7 +12,7 @@ from torch import Tensor
 from bench.protocol.engine import make_reply
 from bench.protocol.jobs import Reply
 from bench.protocol.torch_engines import TorchEngine
-from tritonkern.timing.clocks import wait_for
+from tritonkern.runtime.capture import wait_for
 
 
 class StockTransformers(TorchEngine):
@@ -36,10 +36,11 @@ class StockTransformers(TorchEngine):
         self.cache = None
         super().unload()
 
-    def next_logits(self, tokens: Tensor, fresh: bool) -> Tensor:
+    def next_logits(self, tokens: list[int], fresh: bool) -> Tensor:
         if fresh:
             self.cache = None
-        output = self.model(tokens[None], past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+        ids = torch.tensor([tokens], device=self.model.device)
+        output = self.model(ids, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
         self.cache = output.past_key_values
         return output.logits
 

@@ -12,15 +12,17 @@ from torch import Tensor
 import tritonkern as tk
 from bench.protocol.engine import Engine
 from bench.protocol.jobs import Reply
-from tritonkern.timing.clocks import seconds, wait_for
+from tritonkern.runtime.capture import wait_for
+from tritonkern.timing.clocks import seconds
+from tritonkern.timing.teacher_forcing import TeacherForcing
 
 
 class TorchEngine(Engine):
     model: Any = None
 
     @abstractmethod
-    def next_logits(self, tokens: Tensor, fresh: bool) -> Tensor:
-        """The logits after `tokens` [T]."""
+    def next_logits(self, tokens: list[int], fresh: bool) -> Tensor:
+        """The logits after `tokens`."""
 
     def describe(self) -> dict[str, Any]:
         versions = {"torch": str(torch.__version__), "triton": triton.__version__}
@@ -37,11 +39,10 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def feed(self, tokens: list[int], fresh: bool) -> tuple[int, float]:
-        ids = torch.tensor(tokens)
         best: list[Any] = []
 
         def step() -> None:
-            logit, token = self.next_logits(ids.to(self.model.device), fresh).flatten().max(0)
+            logit, token = self.next_logits(tokens, fresh).flatten().max(0)
             best.extend((logit, int(token)))
 
         took = seconds(step, self.model.device)
@@ -55,23 +56,25 @@ class TorchEngine(Engine):
 
 
 class Tritonkern(TorchEngine):
+    forcing: Any = None
+
+    def unload(self) -> None:
+        self.forcing = None
+        super().unload()
+
     def load(self) -> None:
         self.model = tk.load(self.path, context=self.context, progress=False, **self.settings.load)
         if (size := self.settings.micro_batch) != "auto":
-            self.model.runner.largest_micro_batch = size
-            if (most := self.model.runner.micro_batch) < min(size, self.context):
-                raise ValueError(f"a micro-batch of {size:,} tokens is too large; {most:,} is the most here")
+            self.model.engine.limit_micro_batch(size)
+        self.forcing = TeacherForcing(self.model.engine)
         wait_for(self.model.device)
 
-    def next_logits(self, tokens: Tensor, fresh: bool) -> Tensor:
-        if not fresh:
-            return self.model.runner.decode(tokens[None])
-        self.model.runner.clear()
-        return self.model.runner.prefill(tokens)
+    def next_logits(self, tokens: list[int], fresh: bool) -> Tensor:
+        return self.forcing.prefill(tokens) if fresh else self.forcing.decode([tokens])
 
     def stock(self, prompt: list[int], count: int, stop_tokens: Sequence[int]) -> Reply:
         wait_for(self.model.device)  # a request that met a stop token leaves a step running
-        result = self.model.generate(prompt, count, stop_tokens=stop_tokens)
+        result = self.model.generate(prompt, count, stop_tokens=stop_tokens, lookup=False)
         return Reply(
             tokens=result.tokens,
             finish_reason=result.finish_reason,

@@ -1,7 +1,7 @@
 """QK-norm and rotary position embedding (RoPE), fused with the write to the KV cache.
 
-q is [batch, n, heads, head_dim], k and v are [batch, n, kv_heads, head_dim], and the cache is [slots, kv_heads,
-capacity, head_dim]. One program takes all the heads of one token.
+q is [batch, n, heads, head_dim], and k and v are [batch, n, kv_heads, head_dim]. One program takes all the heads of one
+token. pages.py stores them.
 """
 
 from typing import NamedTuple
@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonkern.attention.cache import check_cache
-from tritonkern.attention.kernels import Q8_0_BLOCK
+from tritonkern.attention.checks import check_cache
+from tritonkern.attention.pages import CachePointers, store_token
 from tritonkern.layers.arguments import token_major
 from tritonkern.layers.norms import inverse_rms
 from tritonkern.layers.tiles import row_warps
+from tritonkern.recurrent.sequences import count_chunks, find_chunk
 from tritonkern.ref import attention as reference
+from tritonkern.ref.attention import KVPages, PagedBatch
 from tritonkern.runtime.checks import check_tensor
 from tritonkern.runtime.lang.common import downcast, fma
 from tritonkern.runtime.lang.nvidia import pdl_wait
@@ -66,52 +68,30 @@ def _norm_and_rotate(
     return result
 
 
-@triton.jit
-def _to_cache_dtype(
-    x: tl.tensor, cache: tl.tensor, scales: tl.tensor, rows: tl.tensor, kept: tl.tensor,
-    HEAD_DIM: tl.constexpr, INDEX: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """x [heads, columns] as the cache holds it. INDEX is 0 for keys and 1 for values.
-
-    For q8_0 it also writes the scales of the cache's `rows`, where they are `kept`.
-    """
-    if scales is None:
-        result = downcast(x, cache.dtype.element_ty)
-    else:
-        GROUPS: tl.constexpr = (HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK
-        inside = tl.where(tl.arange(0, x.shape[1])[None, :] < HEAD_DIM, x, 0.0)
-        grouped = tl.reshape(inside, x.shape[0], x.shape[1] // Q8_0_BLOCK, Q8_0_BLOCK)
-        # int8 has no NaN and `tl.max` skips it. An infinite scale carries it on.
-        magnitudes = tl.where(grouped == grouped, tl.abs(grouped), float("inf"))
-        factors = downcast(tl.max(magnitudes, 2) / 127, tl.bfloat16)
-        groups = tl.arange(0, x.shape[1] // Q8_0_BLOCK)[None, :]
-        tl.store(scales + (rows * 2 + INDEX) * GROUPS + groups, factors, kept & (groups < GROUPS))
-        divisors = factors.to(tl.float32)[:, :, None]
-        # 16-bit inputs often fall exactly between two codes, where an approximate quotient would choose either.
-        codes = tl.floor(tl.div_rn(grouped, tl.where(divisors > 0, divisors, 1.0)) + 0.5)
-        result = tl.reshape(tl.clamp(codes, -127.0, 127.0).to(tl.int8), x.shape)
-    return result
-
-
-@triton.jit(do_not_specialize=["slots", "starts", "length", "capacity"])
+@triton.jit(do_not_specialize=["slots", "starts", "cu_seqlens", "sequences", "length", "table_size"])
 def rope_and_store_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, starts: tl.tensor,
-    frequencies: tl.tensor, gains: tl.tensor, turned_q: tl.tensor, scales: tl.tensor,
-    eps: float, length: int, capacity: int, q_stride: int, k_stride: int, v_stride: int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    tables: tl.tensor, slots: tl.tensor, starts: tl.tensor, cu_seqlens: tl.tensor,
+    frequencies: tl.tensor, gains: tl.tensor, rotated_q: tl.tensor,
+    eps: float, sequences: int, length: int, table_size: int, q_stride: int, k_stride: int, v_stride: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, BLOCK_D: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The rotated q goes to `turned_q`. If that is None, q is left alone."""
+    """If `rotated_q` is None, q is left alone."""
     pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    sequence = tl.program_id(0) // length
-    position = tl.load(starts + sequence) + tl.program_id(0) % length
-    slot = tl.load(slots + sequence).to(tl.int64)
+    found = find_chunk(cu_seqlens, tl.program_id(0), sequences, length, 1)
+    if found.first >= found.end:
+        return
+    token = found.first.to(tl.int64)
+    position = tl.load(starts + found.sequence).to(tl.int32) + (found.first - found.start)
+    slot, entry = tl.load(slots + found.sequence).to(tl.int64), position // PAGE_SIZE
+    page = tl.load(tables + slot * table_size + entry, (slot >= 0) & (entry < table_size), -1).to(tl.int64)
     columns = tl.arange(0, BLOCK_D)[None, :]
     kv_heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
     mask = (kv_heads < KV_HEADS) & (columns < HEAD_DIM)
-    value = tl.load(v + token * v_stride + kv_heads * HEAD_DIM + columns, mask).to(tl.float32)
+    if v is not None:
+        value = tl.load(v + token * v_stride + kv_heads * HEAD_DIM + columns, mask).to(tl.float32)
     rotation = None
     if PAIRS > 0:
         if INTERLEAVED:
@@ -123,73 +103,76 @@ def rope_and_store_kernel(
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, columns < 2 * PAIRS, 0.0)
         rotation = Rotation(partners, tl.cos(angles), tl.sin(angles) * tl.where(leading, -1.0, 1.0))
     key = _norm_and_rotate(k + token * k_stride + kv_heads * HEAD_DIM, columns, mask, rotation, gains, eps, HEAD_DIM, 1)
-    if turned_q is not None:
+    if rotated_q is not None:
         heads = tl.arange(0, PADDED_HEADS)[:, None]
         in_q = (heads < HEADS) & (columns < HEAD_DIM)
         query = _norm_and_rotate(
             q + token * q_stride + heads * HEAD_DIM, columns, in_q, rotation, gains, eps, HEAD_DIM, 0
         )
-        q_pointers = turned_q + (token * HEADS + heads) * HEAD_DIM + columns
-        tl.store(q_pointers, downcast(query, turned_q.dtype.element_ty), in_q)
-    rows, kept = (slot * KV_HEADS + kv_heads) * capacity + position, (kv_heads < KV_HEADS) & (position < capacity)
-    cached, stored = rows * HEAD_DIM + columns, mask & (position < capacity)
-    tl.store(keys + cached, _to_cache_dtype(key, keys, scales, rows, kept, HEAD_DIM, 0), stored)
-    tl.store(values + cached, _to_cache_dtype(value, values, scales, rows, kept, HEAD_DIM, 1), stored)
+        q_pointers = rotated_q + (token * HEADS + heads) * HEAD_DIM + columns
+        tl.store(q_pointers, downcast(query, rotated_q.dtype.element_ty), in_q)
+    cache, pages = CachePointers(keys, values, scales), (page * KV_HEADS + kv_heads) * PAGE_SIZE
+    kept = (kv_heads < KV_HEADS) & (page >= 0)
+    store_token(cache, key, pages, position % PAGE_SIZE, kept, 0, HEAD_DIM)
+    if v is not None:
+        store_token(cache, value, pages, position % PAGE_SIZE, kept, 1, HEAD_DIM)
 
 
 def _launch(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     keys: Tensor,
-    values: Tensor,
+    values: Tensor | None,
+    scales: Tensor | None,
+    tables: Tensor,
     slots: Tensor,
     starts: Tensor,
+    cu_seqlens: Tensor | None,
     frequencies: Tensor | None,
     interleaved: bool,
     gains: Tensor | None,
     eps: float,
-    turned_q: Tensor | None,
-    scales: Tensor | None,
+    rotated_q: Tensor | None,
 ) -> None:
-    batch, length, heads, head_dim = q.shape
-    _, kv_heads, capacity, _ = keys.shape
+    _, length, heads, head_dim = q.shape
+    _, kv_heads, page_size, _ = keys.shape
     props, pairs = props_of(q), 0 if frequencies is None else len(frequencies)
     block_d = max(ceil_pow2(head_dim), 1 if scales is None else reference.Q8_0_BLOCK)
-    q, k, v = token_major(q), token_major(k), token_major(v)
+    programs, rows = count_chunks(q, cu_seqlens, 1), [None if x is None else token_major(x) for x in (q, k, v)]
     launch(
-        rope_and_store_kernel, props, (batch * length,), q, k, v, keys, values, slots, starts, frequencies, gains,
-        turned_q, scales, eps, length, capacity, q.stride(0), k.stride(0), v.stride(0),
-        HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PADDED_HEADS=ceil_pow2(heads),
+        rope_and_store_kernel, props, (programs if length else 0,), *rows, keys, values, scales,
+        tables, slots, starts, cu_seqlens, frequencies, gains, rotated_q,
+        eps, len(slots), length, tables.shape[1], *(0 if x is None else x.stride(0) for x in rows),
+        HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, PADDED_HEADS=ceil_pow2(heads),
         PADDED_KV_HEADS=ceil_pow2(kv_heads), BLOCK_D=block_d, PAIRS=pairs, INTERLEAVED=interleaved,
-        num_warps=row_warps(props, (kv_heads if turned_q is None else heads) * block_d),
+        num_warps=row_warps(props, (kv_heads if rotated_q is None else heads) * block_d),
     )  # fmt: skip
 
 
-_WRITTEN = "keys", "values", "turned_q", "scales"
+_WRITTEN = "keys", "values", "rotated_q", "scales"
 _op = register("rope_and_store", _launch, reference.rope_and_store, lambda *_: None, _WRITTEN)
 
 
 def rope_and_store(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
-    starts: Tensor,
+    v: Tensor | None,
+    cache: KVPages,
+    batch: PagedBatch,
     rope: Rope | None,
     norm: HeadNorm | None = None,
-    scales: Tensor | None = None,
 ) -> Tensor:
-    """Normalize q and k and rotate them by their positions, write k and v into `keys` and `values`, and return q.
+    """Normalize q and k and rotate them by their positions, write k and v into the cache, and return q.
 
     q is [batch, n, heads, head_dim], and comes back in the cache's float dtype; k and v are
-    [batch, n, kv_heads, head_dim]. The cache with its `scales`, `slots` and `starts` are as in `attention`.
+    [batch, n, kv_heads, head_dim]. A latent cache takes no v.
     """
-    dtype = check_cache(q, keys, values, slots, starts, scales)
-    for name, tensor in (("k", k), ("v", v)):
-        check_tensor(name, tensor, (*q.shape[:2], keys.shape[1], q.shape[3]), (q.dtype,), q.device)
+    dtype = check_cache(q, cache, batch)
+    if (v is None) != (cache.values is None):
+        raise ValueError("expected v and a cache with values, or neither")
+    for name, tensor in (("k", k), ("v", k if v is None else v)):
+        check_tensor(name, tensor, (*q.shape[:2], cache.keys.shape[1], q.shape[3]), (q.dtype,), q.device)
     if rope:
         check_tensor("frequencies", rope.frequencies, ("pairs",), (torch.float32,), q.device)
         if not 0 < 2 * len(rope.frequencies) <= q.shape[3]:
@@ -198,6 +181,6 @@ def rope_and_store(
         check_tensor("gains", norm.gains, (2, q.shape[3]), (torch.float32,), q.device)
     frequencies, interleaved = (rope.frequencies.contiguous(), rope.interleaved) if rope else (None, False)
     gains, eps = (norm.gains.contiguous(), norm.eps) if norm else (None, 0.0)
-    turned_q = q.new_empty(q.shape, dtype=dtype) if rope or norm or q.dtype != dtype else None
-    _op(q, k, v, keys, values, slots, starts, frequencies, interleaved, gains, eps, turned_q, scales)
-    return q if turned_q is None else turned_q
+    rotated_q = q.new_empty(q.shape, dtype=dtype) if rope or norm or q.dtype != dtype else None
+    _op(q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated_q)
+    return q if rotated_q is None else rotated_q

@@ -6,6 +6,7 @@ from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.launch import ceil_pow2
 
 MAX_KV_SPLITS = 64
+WIDEST_IN_REGISTERS = 256
 
 
 class AttentionTile(NamedTuple):
@@ -15,6 +16,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     save_registers: bool = False  # at the cost of instructions: mask every block, and hoist nothing from the loop
+    block_k: int = 0  # columns of the keys in one dot, or 0 for all
 
 
 def kv_splits(props: DeviceProps, kv_heads: int) -> int:
@@ -46,3 +48,9 @@ def prefill_tile(props: DeviceProps, block_d: int) -> AttentionTile:
         block_n = 16 if block_d > 64 else 32
         return AttentionTile(64 if wide else 128, block_n, kv_splits=1, warps=8, stages=1, save_registers=wide)
     return AttentionTile(64, default_block_n(block_d), kv_splits=1, warps=4, stages=1)
+
+
+def wide_tile(props: DeviceProps, kv_heads: int, decoding: bool) -> AttentionTile:
+    """For heads past WIDEST_IN_REGISTERS, on any GPU. The waves divide the values' columns among them."""
+    splits = kv_splits(props, kv_heads) if decoding else 1
+    return AttentionTile(16 if decoding else 32, 16, splits, warps=8, stages=1, save_registers=True, block_k=64)

@@ -1,16 +1,23 @@
-"""Each layer's part of the cache. A sequence has a slot, which is its index on the first axis of every tensor here."""
+"""Each layer's part of the cache. A running sequence has a slot: its index in every recurrent state and block table."""
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tritonkern.ref.attention import KVPages
+
+# No tile of attention takes more keys at a time.
+PAGE_SIZE = 128
+
 
 class CacheShape(NamedTuple):
-    """A cache holds `slots` sequences of `capacity` tokens, and can roll back `drafts` tokens of each."""
+    """`slots` sequences of up to `context` tokens share `pages`, and can each roll back `drafts` tokens."""
 
     slots: int
-    capacity: int
+    context: int
+    pages: int
     drafts: int = 0
+    page_size: int = PAGE_SIZE
 
 
 class LayerState:
@@ -20,11 +27,8 @@ class LayerState:
         return ()
 
     def recurrent_states(self) -> tuple[Tensor, ...]:
-        """The tensors that every token overwrites. They start at zero, and only a checkpoint can restore them."""
+        """The tensors [slots, ...] that every token overwrites. They start at zero, and cannot be cut back."""
         return ()
-
-    def grow(self, capacity: int) -> None:
-        """Hold `capacity` tokens in every slot, keeping what is there."""
 
 
 class HasState(Protocol):
@@ -32,7 +36,7 @@ class HasState(Protocol):
 
 
 class StatePool(NamedTuple):
-    """A recurrent op's `states` [slots, ...], and its `record`: the rollback log of the last speculative step."""
+    """A recurrent op's `states` [slots, ...], and its `record`: the rollback log of the last decode step."""
 
     states: Tensor
     record: Tensor
@@ -52,23 +56,12 @@ class RecurrentState(LayerState):
 
 
 class KVCache(LayerState):
-    """Keys and values [slots, kv_heads, capacity, head_dim]. With `scales`, they are q8_0 codes.
+    """An attention layer's `pages`, which are never cleared. The cache gives it the block `tables` of its device."""
 
-    Positions past a sequence's length are never read, so they are never cleared.
-    """
+    tables: Tensor
 
-    def __init__(self, keys: Tensor, values: Tensor, scales: Tensor | None = None) -> None:
-        self.keys, self.values, self.scales = keys, values, scales
+    def __init__(self, pages: KVPages) -> None:
+        self.pages = pages
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return (self.keys, self.values) if self.scales is None else (self.keys, self.values, self.scales)
-
-    def grow(self, capacity: int) -> None:
-        def larger(old: Tensor) -> Tensor:
-            new = old.new_empty((*old.shape[:2], capacity, *old.shape[3:]))
-            new[:, :, : old.shape[2]] = old
-            return new
-
-        self.keys = larger(self.keys)
-        self.values = larger(self.values)
-        self.scales = None if self.scales is None else larger(self.scales)
+        return tuple(tensor for tensor in self.pages if tensor is not None)

@@ -1,175 +1,181 @@
 """A decode step on the device: draft, verify, accept. Each of the three is one graph, and none reads the host.
 
-A batch is the first slots of the cache. A slot whose request has ended stays in it, and accepts nothing.
+The decoding requests are the first rows of a persistent batch. A row's small state lives here, and moves when the last
+row fills a gap; its cache stays in its slot. The other rows are padding, and accept nothing.
 """
 
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tritonkern.engine.draft_policy import DraftPolicy
+from tritonkern.engine.request import Request
 from tritonkern.engine.runner import Runner
+from tritonkern.engine.token_tables import TokenTables
 from tritonkern.mmq.tiles import DECODE_TOKENS
 from tritonkern.nets.batch import ForwardBatch
 from tritonkern.recurrent.pool import MAX_STEP_TOKENS
-from tritonkern.ref.verify import NOT_FINITE
-from tritonkern.runtime.launch import ceil_pow2
+from tritonkern.runtime.copies import copy_from_host, to_device
+from tritonkern.runtime.launch import ceil_div
 from tritonkern.sampling.commit import commit_tokens
-from tritonkern.sampling.settings import Sampling
+from tritonkern.sampling.processors import SETTINGS, process_logits
 from tritonkern.sampling.verify import verify
-
-
-class StepResult(NamedTuple):
-    """What a step gave one slot. If `not_finite`, the logits after its tokens were broken, which ends the request."""
-
-    tokens: list[int]
-    drafted: int
-    accepted: int
-    not_finite: bool
-
-
-class Readback:
-    """A step's results on their way to the host. Making it marks the start of the step, and `send` its end."""
-
-    def __init__(self, device: torch.device, batch: int, drafts: int) -> None:
-        self.device, self.batch, self.drafts, self.timed = device, batch, drafts, True
-        self._began = self._now()
-
-    def _now(self) -> Any:
-        """An event on a GPU, and the time on the CPU."""
-        if self.device.type != "cuda":
-            return time.perf_counter()
-        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
-
-    def send(self, table: Tensor) -> "Readback":
-        self._table, self._ended = table.to("cpu", non_blocking=True, copy=True), self._now()
-        return self
-
-    def read(self) -> tuple[list[StepResult], float]:
-        """Wait for the step. Returns each slot's result, and the seconds that the device took."""
-        if self.device.type != "cuda":
-            seconds = self._ended - self._began
-        else:
-            self._ended.synchronize()
-            seconds = self._began.elapsed_time(self._ended) / 1e3
-        results = []
-        for inputs, kept in self._table.tolist():
-            drafts, tokens = [*inputs[1 : self.drafts + 1], -1], [token for token in kept if token >= 0]
-            accepted = sum(draft == token for draft, token in zip(drafts, tokens, strict=False))
-            drafted = next(index for index, draft in enumerate(drafts) if draft < 0) if tokens else 0
-            results.append(StepResult(tokens, drafted, accepted, NOT_FINITE in kept))
-        return results, seconds
 
 
 class Drafter:
     """Drafts with the model's MTP head. A subclass may put other tokens in `steps.drafts`; -1 ends a draft."""
 
     def begin(self, prompt: int, slot: int) -> None:
-        """Prompt number `prompt` of the call has taken `slot`."""
+        """From now on, prompt number `prompt` of the call is row `slot` of the batch."""
 
     def draft(self, steps: "DecodeSteps", batch: int, length: int) -> None:
         steps.draft(batch, length)
 
 
-class DecodeSteps:
-    """Decodes the requests in a runner's slots. `positions` [slots] holds the position of each one's next token.
+class Joining(NamedTuple):
+    """A request whose `tokens` are in the cache. It may have a token at each position before `limit`."""
 
-    The host may run `lookahead` steps ahead of the results that it has read.
+    request: Request
+    slot: int
+    tokens: Sequence[int]
+    limit: int
+
+
+class Sampler(NamedTuple):
+    """What any request in a step needs. A request's tokens are the same whatever else is switched on."""
+
+    filtered: bool = False
+    processed: bool = False
+
+
+class DecodeSteps:
+    """Each row has its slot, the `positions` of its next token, the `lengths` before its last, and its `limits`.
+
+    A step writes its tokens only to the rollback logs. Those that it accepts are `pending` until the row's next step
+    commits them to the recurrent states.
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.policy, self.lookahead = (
-            runner,
-            DraftPolicy(runner.plan.drafting.drafts),
-            int(bool(runner.graphs)),
-        )
-        slots, vocabulary, new = runner.plan.slots, runner.decoder.vocabulary, runner.cache.slots.new_zeros
-        # For each slot: its last token and the drafts after it, then the tokens that the step kept.
-        self._table = new((slots, 2, MAX_STEP_TOKENS))
-        self._inputs, self.drafts = self._table[:, 0], self._table[:, 0, 1:]
-        self.positions, self._limits, self._seeds = new(slots), new(slots), new(slots)
-        self._settings, self._filtered = new(4, dtype=torch.float32), False
-        self._stops, self._stop_tokens = new(vocabulary, dtype=torch.uint8), frozenset[int]()
-        rows = min(slots * (runner.plan.drafting.drafts + 1), DECODE_TOKENS)
+        plan, vocabulary = runner.plan, runner.decoder.vocabulary
+        self.runner, self.rows = runner, 0
+        new = partial(torch.zeros, dtype=torch.int64, device=runner.decoder.device)
+        self._padding = to_device(np.array([[-1], [0], [0], [1], [0], [0]]), runner.decoder.device)
+        self._fields = self._padding.repeat(1, DECODE_TOKENS)
+        self.slots, self.lengths, self.pending, self.positions, self.limits, self._seeds = self._fields
+        # For each row: its last token and the drafts after it, then the tokens that the step kept.
+        self.table = new((plan.slots, 2, MAX_STEP_TOKENS))
+        self.inputs, self.drafts = self.table[:, 0], self.table[:, 0, 1:]
+        self._settings = new((plan.slots, SETTINGS.value), dtype=torch.float32)
+        self._tokens = TokenTables(plan.slots, vocabulary, runner.decoder.device)
+        rows = min(plan.slots * (plan.drafting.drafts + 1), DECODE_TOKENS)
         self._logits = new((rows, vocabulary), dtype=torch.float32)
+        self._masks = new((rows, ceil_div(vocabulary, 32)), dtype=torch.int32)
+        self.sampler = Sampler()
 
-    def batch_of(self, slots: int) -> int:
-        """The smallest batch with graphs of its own that covers the first `slots`."""
-        return min(ceil_pow2(slots), self.runner.plan.slots)
+    def join(self, joining: Sequence[Joining], logits: Tensor, sampler: Sampler) -> Tensor:
+        """Add rows, and sample their first tokens from `logits` [rows, V]. Returns their part of the table."""
+        rows, fields, settings = slice(self.rows, self.rows + len(joining)), [], []
+        for request, slot, tokens, limit in joining:
+            self._tokens.assign(slot, request, tokens)
+            fields.append((slot, 0, 0, len(tokens), limit, request.seed))
+            settings.append((*request.sampling.row(), request.constraint is not None))
+        self._fields[:, rows] = to_device(np.array(fields, np.int64).T, self.table.device)
+        copy_from_host(self._settings[rows], settings)
+        self.rows = rows.stop
+        self._commit(rows, logits[:, None], sampler, self.pending.new_empty(len(joining)))
+        return self.table[rows]
 
-    def begin(self, sampling: Sampling, stop_tokens: Collection[int]) -> None:
-        """End every request, and take the settings of the next ones."""
-        self._limits.zero_()
-        sampling.write(self._settings)
-        self._filtered = sampling.filtered
-        if (stops := frozenset(token for token in stop_tokens if 0 <= token < len(self._stops))) != self._stop_tokens:
-            self._stops.zero_().index_fill_(0, self.positions.new_tensor(list(stops)), 1)
-            self._stop_tokens = stops
+    def leave(self, row: int) -> None:
+        """The last row takes its place."""
+        self.rows -= 1
+        if row < self.rows:
+            self._fields[:, row] = self._fields[:, self.rows]
+            self.table[row], self._settings[row] = self.table[self.rows], self._settings[self.rows]
+        self._fields[:, self.rows : self.rows + 1] = self._padding
 
-    def start(self, slot: int, logits: Tensor, count: int, seed: Tensor) -> Tensor:
-        """Start a request of up to `count` tokens with a sample of the prompt's `logits` [1, V]. Returns its table."""
-        rows, position = slice(slot, slot + 1), self.runner.lengths[slot]
-        self.positions[rows].fill_(position)
-        self._limits[rows].fill_(position + count)
-        self._seeds[rows] = seed
-        self._commit(rows, logits[None], self.positions.new_empty(1))
-        return self._table[rows]
+    def clear(self) -> None:
+        self.rows = 0
+        self._fields.copy_(self._padding)
 
-    def run(self, batch: int, drafts: int, drafter: Drafter) -> Tensor:
-        """Queue a step for the first `batch` slots, and return their table."""
-        if drafts:
-            drafter.draft(self, batch, drafts)
-        logits = self.logits(batch, drafts)
-        arrived: Sequence[Tensor] = ()
-        if pipeline := self.runner.pipeline:
-            arrived = pipeline.step(self._inputs[:batch, : drafts + 1], self.runner.cache.slots[:batch], True)
-        self.runner.replay(("verify", batch, drafts), partial(self._verify, logits), *arrived)
-        self.runner.replay(("accept", batch, drafts, self._filtered), partial(self._accept, logits))
-        return self._table[:batch]
+    def settle(self, row: int) -> None:
+        """Commit the pending tokens of a row that is about to leave, by a pass of its own."""
+        first = self._fields[:, 0].clone()
+        self._fields[:, 0] = self._fields[:, row]
+        self.verify(1, 0)
+        self._fields[:, 0] = first
 
     def logits(self, batch: int, drafts: int) -> Tensor:
         """[batch, drafts + 1, V]: where a step of that shape leaves its logits."""
         return self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)
 
-    def draft(self, batch: int, length: int) -> None:
-        self.runner.replay(("draft", batch, length, self._filtered), partial(self._draft, batch, length))
+    def new_masks(self, batch: int, drafts: int) -> np.ndarray:
+        return np.full((batch, drafts + 1, self._masks.shape[1]), -1, np.int32)
 
-    def _sample(self, rows: slice, logits: Tensor, positions: Tensor) -> Tensor:
+    def set_masks(self, masks: np.ndarray) -> None:
+        """The grammars' masks for the next `join` or `accept`, from `new_masks`."""
+        copy_from_host(self._masks[: masks.shape[0] * masks.shape[1]].view(masks.shape), masks)
+
+    def draft(self, batch: int, length: int) -> None:
+        """Fill `drafts` from the head, or with no head end them."""
+        if self.runner.decoder.head:
+            filtered = self.sampler.filtered
+            self.runner.replay(("draft", batch, length, filtered), partial(self._draft, batch, length, filtered))
+        else:
+            self.drafts[:batch, :length] = -1
+
+    def replace_drafts(self, drafts: dict[int, list[int]], batch: int, length: int, keep_others: bool) -> None:
+        """Give some rows other `drafts`. Unless `keep_others`, the rest have none."""
+        given, current = np.full((batch, length), -1), self.drafts[:batch, :length]
+        for row, tokens in drafts.items():
+            given[row] = tokens
+        uploaded = to_device(given, current.device)
+        current.copy_(uploaded.where(uploaded >= 0, current) if keep_others else uploaded)
+
+    def verify(self, batch: int, drafts: int) -> None:
+        tokens, logits = self.inputs[:batch, : drafts + 1], self.logits(batch, drafts)
+        self.runner.decode(("verify", batch, drafts), tokens, self._batch(batch, drafts + 1), logits)
+
+    def accept(self, batch: int, drafts: int) -> Tensor:
+        """Returns the batch's part of the table."""
+        commit = partial(self._commit, slice(batch), self.logits(batch, drafts), self.sampler, self.pending[:batch])
+        self.runner.replay(("accept", batch, drafts, self.sampler), commit)
+        return self.table[:batch]
+
+    def _batch(self, batch: int, length: int) -> ForwardBatch:
+        return ForwardBatch(self.slots[:batch], self.lengths[:batch], length, self.pending[:batch])
+
+    def _sample(self, rows: slice, logits: Tensor, positions: Tensor, filtered: bool) -> Tensor:
         """Broken logits give NOT_FINITE. From the head, that only ends the draft."""
         drafts = self.drafts[rows, : logits.shape[1] - 1]
-        return verify(logits, drafts, None, self._settings, self._seeds[rows], positions, self._filtered, True)[0]
+        return verify(logits, drafts, None, self._settings[rows], self._seeds[rows], positions, filtered, True)[0]
 
-    def _draft(self, batch: int, length: int) -> None:
+    def _draft(self, batch: int, length: int, filtered: bool) -> None:
         """A draft gets the Gumbel noise that the trunk's sample will have, so close distributions agree."""
         head, cache, p_min = self.runner.decoder.head, self.runner.cache, self.runner.plan.drafting.p_min
         assert head
-        rows, forward_batch = slice(batch), ForwardBatch.speculate(cache, batch, 1)
-        tokens, hidden = self._inputs[rows, :1], head.last_hidden(cache, forward_batch)
+        rows, forward_batch = slice(batch), self._batch(batch, 1)
+        tokens, hidden = self.inputs[rows, :1], head.last_hidden(cache, forward_batch)
         offsets = torch.arange(length, device=tokens.device)[:, None]
         starts, positions, drafts = forward_batch.starts + offsets, self.positions[rows] + offsets, []
         for index in range(length):
             outputs = head.forward(tokens, hidden, cache, forward_batch._replace(starts=starts[index]))
             logits, hidden = head.logits(outputs), outputs.floats()[:, None]
-            tokens = self._sample(rows, logits[:, None], positions[index])
+            tokens = self._sample(rows, logits[:, None], positions[index], filtered)
             if p_min:
                 chances = (logits.gather(1, tokens.clamp(min=0)) - logits.logsumexp(1, keepdim=True)).exp()
             drafts.append(tokens.where(chances >= p_min, -1) if p_min else tokens)
         self.drafts[rows, :length] = torch.cat(drafts, 1)
 
-    def _verify(self, logits: Tensor, *arrived: Tensor) -> None:
-        batch, length, _ = logits.shape
-        forward_batch = ForwardBatch.speculate(self.runner.cache, batch, length)
-        logits.copy_(self.runner.forward(self._inputs[:batch, :length], forward_batch, arrived).view(logits.shape))
-
-    def _accept(self, logits: Tensor) -> None:
-        rows, cache = slice(len(logits)), self.runner.cache
-        self._commit(rows, logits, cache.pending[rows])
-        cache.lengths[rows].add_(cache.pending[rows])
-
-    def _commit(self, rows: slice, logits: Tensor, counts: Tensor) -> None:
-        tokens, ends = self._sample(rows, logits, self.positions[rows]), (self.positions[rows], self._limits[rows])
-        commit_tokens(tokens, self._stops, *ends, self._table[rows, 1], self._inputs[rows, 0], counts)
+    def _commit(self, rows: slice, logits: Tensor, sampler: Sampler, counts: Tensor) -> None:
+        (batch, length, _), slots, tables = logits.shape, self.slots[rows], self._tokens
+        if sampler.processed:
+            drafts, masks = self.drafts[rows, : length - 1], self._masks[: batch * length].view(batch, length, -1)
+            logits = process_logits(logits, drafts, slots, self._settings[rows], tables.seen, tables.bias, masks)
+        tokens = self._sample(rows, logits, self.positions[rows], sampler.filtered)
+        progress = self.positions[rows], self.lengths[rows], self.limits[rows]
+        commit_tokens(
+            tokens, slots, tables.stops, tables.seen, *progress, self.table[rows, 1], self.inputs[rows, 0], counts
+        )

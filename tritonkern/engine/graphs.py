@@ -58,11 +58,6 @@ class Graphs:
         self.captures += 1
         return _Captured(graph, inputs, output)
 
-    def clear(self) -> None:
-        """Drop every graph. A graph holds addresses, so this comes before any tensor that it reads is replaced."""
-        torch.cuda.synchronize(self.device)
-        self._captured.clear()
-
 
 def graphs_on(device: torch.device, plan: Plan) -> Graphs | None:
     return Graphs(device) if device.type == "cuda" and plan.graphs else None

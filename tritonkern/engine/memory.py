@@ -20,19 +20,19 @@ def gibibytes(nbytes: float) -> str:
 
 
 class MemoryEstimate(NamedTuple):
-    """In bytes. `cache` (KV), `scratch` and `largest_cache` (the largest KV tensor) are for one token."""
+    """In bytes. `cache` (KV) and `scratch` are for one token, and `saved_state` is for one cached prefix."""
 
     weights: int = 0
     states: int = 0
     cache: int = 0
+    saved_state: int = 0
     scratch: int = 0
     largest_tensor: int = 0
-    largest_cache: int = 0
 
 
 def combined(parts: Iterable[MemoryEstimate]) -> MemoryEstimate:
     columns = list(zip(*parts, strict=True))
-    return MemoryEstimate(*map(sum, columns[:3]), *map(max, columns[3:]))
+    return MemoryEstimate(*map(sum, columns[:4]), *map(max, columns[4:]))
 
 
 class ModelMemory(NamedTuple):
@@ -54,11 +54,12 @@ def estimate_memory(
         return MemoryEstimate(int(REPACKED * tensor.nbytes), largest_tensor=tensor.nbytes)
 
     def running(block: HasState, values: int) -> MemoryEstimate:
-        empty, one_token = (block.new_state(shape._replace(capacity=tokens)).tensors() for tokens in (0, 1))
-        growth = [after.nbytes - before.nbytes for before, after in zip(empty, one_token, strict=True)]
+        empty, one_page = (block.new_state(shape._replace(pages=pages)) for pages in (0, 1))
+        states, with_page = (sum(each.nbytes for each in state.tensors()) for state in (empty, one_page))
+        saved = sum(each[0].nbytes for each in empty.recurrent_states())
         # The residual, its norm and two branches live beside a block's own values.
         scratch = SCRATCH_VALUE_BYTES * (4 * meta_model.hidden_size + values)
-        return MemoryEstimate(0, sum(each.nbytes for each in empty), sum(growth), scratch, 0, max(growth, default=0))
+        return MemoryEstimate(0, states, (with_page - states) // shape.page_size, saved, scratch)
 
     parts: dict[str, list[MemoryEstimate]] = defaultdict(list, end=list(map(stored, head_tensors)))
     for tensor in tensors:

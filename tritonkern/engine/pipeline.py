@@ -1,11 +1,11 @@
 """Pipeline parallelism: runs all but the last stage of a split model, each on its own stream and graphs.
 
-The last stage is the runner, on the caller's stream. It has the only count of each sequence's tokens, so a pass starts
-there: its `header` goes to the first stage, and comes back down beside the residual. `header` is int64 [4, batch]: the
-slots, the first positions, the accepted drafts, and how many of the tokens are not padding.
+The last stage is the runner, on the caller's stream. Each stage gets a prefill's header from the host, so it can start a
+pass before the later stages have ended the last. A decode step starts on the last stage, which has each row's tokens
+and position: they go to the first stage, and the positions come back down beside the residual.
 
-A stage's stream waits for the caller's stream on its device when a call starts, and the other way round after every
-pass. So the cache can be cleared, saved, grown or freed as if these streams did not exist.
+A stage's stream waits for the caller's stream on its device when a pass starts, and the other way round when it ends.
+So the cache can be cleared, saved or freed as if these streams did not exist.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,18 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from tritonkern.cache.slots import Cache
+from tritonkern.cache.storage import Cache
 from tritonkern.engine.graphs import graphs_on
+from tritonkern.engine.passes import PassShape
 from tritonkern.engine.plan import Plan
-from tritonkern.nets.batch import ForwardBatch, padding_of
+from tritonkern.nets.batch import ForwardBatch
 from tritonkern.nets.decoder import Decoder, PipelineStage
 from tritonkern.nets.projection import output_dtype
+from tritonkern.runtime.copies import to_device
 
 
 class DeviceStream(NamedTuple):
@@ -62,15 +64,6 @@ def send(
     return copies
 
 
-class PassKind(NamedTuple):
-    """The part of a ForwardBatch that the host knows, and that selects a graph."""
-
-    length: int
-    decoding: bool
-    speculative: bool = False
-    padded: bool = False
-
-
 class StageRunner:
     """The layers of `stage`. Its branches are cast as if the next stage (of `next_dtype`) had made them."""
 
@@ -83,23 +76,24 @@ class StageRunner:
         )
         self.graphs = graphs_on(stage.device, plan)
 
-    def __call__(self, kind: PassKind, header: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """From the tokens, or from the last stage's residual and branches, to this one's."""
-        run = partial(self._run, kind)
+    def __call__(self, shape: PassShape | int, header: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The residual and branches, from the last stage's. A decode step's `shape` is its tokens for each row."""
+        run = partial(self._run, shape)
         try:
             with self.queue.in_use():
-                if self.graphs and (kind.decoding or kind.padded):
-                    return self.graphs(("step" if kind.decoding else "prefill", kind), run, header, *inputs)
+                if self.graphs and (isinstance(shape, int) or shape.has_graph):
+                    return self.graphs(("step" if isinstance(shape, int) else "prefill", shape), run, header, *inputs)
                 return run(header, *inputs)
         finally:
             DeviceStream.of_caller(self.queue.device).wait_for(self.queue)
 
-    def _run(self, kind: PassKind, header: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        # A row at an odd address would compile other variants.
-        slots, starts, accepted, counts = (row.clone() for row in header)
-        bounds = pad(counts, (1, 0)) if kind.padded else None
-        padding = padding_of(kind.length, bounds)
-        batch = ForwardBatch(slots, starts, kind.length, kind.decoding, accepted, kind.speculative, bounds, padding)
+    def _run(self, shape: PassShape | int, header: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if isinstance(shape, int):
+            slots, starts, accepted = (row.clone() for row in header)  # an odd address would compile other variants
+            batch = ForwardBatch(slots, starts, shape, accepted)
+        else:
+            tokens, batch, _ = shape.unpack(header)
+            inputs = inputs or (tokens,)
         residual, branches = self.decoder.forward(inputs, self.cache, batch, self.stage)
         if self.stage.dtype != self.next_dtype:
             branches = tuple(branch.to(output_dtype(branch, self.next_dtype)) for branch in branches)
@@ -110,33 +104,29 @@ class Pipeline:
     """Its passes return the residual and branches that the last stage starts from, on the caller's stream."""
 
     def __init__(self, decoder: Decoder, cache: Cache, plan: Plan) -> None:
-        self.cache, self.device, stages = cache, decoder.device, decoder.stages
+        self.device, stages = decoder.device, decoder.stages
         self.stages = [StageRunner(decoder, cache, stage, after.dtype, plan) for stage, after in pairwise(stages)]
         self._send = partial(send, through_host=plan.through_host)
 
-    def begin(self, tokens: Tensor, slots: Tensor) -> list[Tensor]:
-        """Start a call that adds `tokens` to `slots`. Returns the header and the tokens, on the first stage."""
+    def _begin(self) -> list[DeviceStream]:
+        """Returns the stream after each stage's."""
         for stage in self.stages:
             stage.queue.wait_for(DeviceStream.of_caller(stage.queue.device))
-        starts, accepted = (each.index_select(0, slots) for each in (self.cache.lengths, self.cache.pending))
-        header = torch.stack([slots, starts, accepted, torch.zeros_like(slots)])
-        return self._send([header, tokens], DeviceStream.of_caller(self.device), self.stages[0].queue)
+        return [*(stage.queue for stage in self.stages[1:]), DeviceStream.of_caller(self.device)]
 
-    def step(self, tokens: Tensor, slots: Tensor, speculative: bool) -> list[Tensor]:
-        """A decoding step of `tokens` [batch, n]."""
-        return self._pass(PassKind(tokens.shape[1], True, speculative), *self.begin(tokens, slots))
+    def prefill(self, shape: PassShape, header: np.ndarray) -> list[Tensor]:
+        message: list[Tensor] = []
+        for stage, after in zip(self.stages, self._begin(), strict=True):
+            with stage.queue.in_use():
+                own = to_device(header, stage.queue.device)
+            message = self._send(stage(shape, own, *message), stage.queue, after)
+        return message
 
-    def prefill(self, begun: Sequence[Tensor], first: int, count: int, padded_to: int | None) -> list[Tensor]:
-        """A pass over `count` tokens of a prompt. It starts without waiting for the last stage's previous pass."""
-        length = padded_to or count
-        with self.stages[0].queue.in_use():
-            header, tokens = begun[0].clone(), pad(begun[1][first : first + count], (0, length - count))
-            header[1].add_(first)
-            header[3].fill_(count)
-        return self._pass(PassKind(length, False, padded=bool(padded_to)), header, tokens)
-
-    def _pass(self, kind: PassKind, header: Tensor, *inputs: Tensor) -> list[Tensor]:
-        message = [header, *inputs]
-        for stage, after in pairwise(self.stages):
-            message = self._send([message[0], *stage(kind, *message)], stage.queue, after.queue)
-        return self._send(self.stages[-1](kind, *message), self.stages[-1].queue, DeviceStream.of_caller(self.device))
+    def decode(self, tokens: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        assert batch.accepted is not None
+        header, following = torch.stack([batch.slots, batch.starts, batch.accepted]), self._begin()
+        message = self._send([header, tokens], following[-1], self.stages[0].queue)
+        for stage, after in zip(self.stages, following, strict=True):
+            onward = message[:1] if stage is not self.stages[-1] else []
+            message = self._send([*onward, *stage(batch.length, *message)], stage.queue, after)
+        return message

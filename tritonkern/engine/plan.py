@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritonkern.cache.states import PAGE_SIZE, CacheShape
 from tritonkern.engine.memory import MemoryEstimate
 from tritonkern.files.model_file import ModelFile, TensorInfo
 from tritonkern.nets.decoder import Decoder
@@ -15,12 +16,15 @@ MICRO_BATCHES = (16384, 8192, 4096, 2048, 1024, 512, 256)
 LEAST_PIPELINED = 2048
 # A shorter prefill is bound by launch overhead, so it is padded to one of these lengths and runs as a graph.
 PADDED_LENGTHS = (16, 32, 48, 64, 80, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1023)
+# A decode step is padded to one of these numbers of rows.
+BATCHES = (1, 2, 4, 8, 16, 32, 48, 64)
 
 
 class Drafting(NamedTuple):
-    """The file that holds the MTP head, the most tokens that it drafts, and the probability at which a draft ends.
+    """The file that holds the MTP head, the most tokens in any draft, and the probability at which the head's end.
 
-    With no head, `note` says why, and `faulty` whether the file declares one that cannot be used.
+    With no head, `note` says why, and `faulty` whether the file declares one that cannot be used. `lookup` is whether
+    a request drafts from its own text by default.
     """
 
     note: str
@@ -28,6 +32,7 @@ class Drafting(NamedTuple):
     drafts: int = 0
     p_min: float = 0.0
     faulty: bool = False
+    lookup: bool = False
 
 
 class StagePlan(NamedTuple):
@@ -41,7 +46,7 @@ class StagePlan(NamedTuple):
 
     @property
     def spare_bytes(self) -> int:
-        """The bytes left for the KV cache and scratch space."""
+        """The bytes left for the KV cache, saved states and scratch space."""
         return self.free - self.memory.weights - self.memory.states - self.reserved_bytes
 
     def least_bytes(self, context: int) -> int:
@@ -49,17 +54,12 @@ class StagePlan(NamedTuple):
         working = context * self.memory.cache + MICRO_BATCHES[-1] * self.memory.scratch
         return self.free - self.spare_bytes + max(working, self.memory.largest_tensor)
 
-    def longest_context(self) -> int:
-        """While the cache grows, the old copy of one of its tensors is still there."""
-        return (self.spare_bytes - MICRO_BATCHES[-1] * self.memory.scratch) // (
-            self.memory.cache + self.memory.largest_cache
-        )
-
 
 @dataclass(frozen=True)
 class Plan:
     """`meta_model` is the decoder on the meta device, in one piece, and `tensors` are those that it reads.
 
+    `slots` sequences of up to `context` tokens share a pool of `pages`, and the prefix cache has `saved_states`.
     The self-test turns `graphs` off, or sends the copies between stages `through_host`, where the driver corrupts them.
     """
 
@@ -69,10 +69,13 @@ class Plan:
     drafting: Drafting
     slots: int
     context: int
-    first_capacity: int
+    pages: int
+    saved_states: int = 0
+    page_size: int = PAGE_SIZE
     kv_cache: str | None = None
     graphs: bool = field(default_factory=lambda: not switched_on("TRITONKERN_NO_GRAPHS"))
     through_host: bool = False
+    largest_micro_batch: int | None = None
 
     @property
     def devices(self) -> list[torch.device]:
@@ -91,15 +94,31 @@ class Plan:
     def copies_embedding(self) -> bool:
         return copies_embedding(self.meta_model, self.devices)
 
-    def micro_batch(self, capacity: int, prompt: int | None = None) -> int:
-        """The most tokens that one pass can take on every stage, beside a KV cache of `capacity` tokens.
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * self.page_size
 
-        A split model cuts a `prompt` of that many tokens finer, into two passes a stage, so that the stages overlap.
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.slots, self.context, self.pages, self.drafting.drafts, self.page_size)
+
+    def batch_of(self, rows: int) -> int:
+        """The smallest batch with graphs of its own that has so many rows."""
+        return min(next(batch for batch in BATCHES if batch >= rows), self.slots)
+
+    def cache_bytes(self, stage: StagePlan) -> int:
+        return self.pool_tokens * stage.memory.cache + self.saved_states * stage.memory.saved_state
+
+    def micro_batch(self, prompt: int | None = None) -> int:
+        """The most tokens that one pass can take on every stage, or `largest_micro_batch` if that is less.
+
+        Without that, a split model cuts a `prompt` of so many tokens into two passes a stage, so that stages overlap.
         """
-        most = min((stage.spare_bytes - capacity * stage.memory.cache) // stage.memory.scratch for stage in self.stages)
-        if prompt is not None and len(self.stages) > 1:
+        most = min((stage.spare_bytes - self.cache_bytes(stage)) // stage.memory.scratch for stage in self.stages)
+        if prompt is not None and len(self.stages) > 1 and not self.largest_micro_batch:
             most = min(most, max(prompt // (2 * len(self.stages)), LEAST_PIPELINED))
-        return next((size for size in MICRO_BATCHES if size <= most), MICRO_BATCHES[-1])
+        fitting = next((size for size in MICRO_BATCHES if size <= most), MICRO_BATCHES[-1])
+        return min(fitting, self.largest_micro_batch or fitting)
 
 
 def copies_embedding(meta_model: Decoder, devices: list[torch.device]) -> bool:

@@ -6,21 +6,24 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from tritonkern.engine.engine import Engine
 from tritonkern.engine.plan import Plan
 from tritonkern.engine.planner import DEFAULT_DRAFTS, activation_dtype, make_plan
-from tritonkern.engine.runner import Runner
 from tritonkern.engine.selftest.kernels import check_kernels
 from tritonkern.engine.selftest.transfers import check_model_graphs, check_transfers
 from tritonkern.engine.warmup import load_kernels, prepare_graphs, why_no_warm_up
 from tritonkern.files.model_file import ModelFile, open_model
-from tritonkern.model.model import Model, plain_tensors
+from tritonkern.model.model import Model
 from tritonkern.nets.build import build_decoder, build_head
 from tritonkern.nets.decoder import Decoder
 from tritonkern.nets.reader import Placement, Reader
+from tritonkern.runtime.capture import release_cached_memory
+from tritonkern.runtime.copies import on_default_streams
 from tritonkern.runtime.discovery import choose_devices, wider_choices
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError
 from tritonkern.text.tokenizer import load_tokenizer
@@ -45,10 +48,11 @@ def plan_load(
     mtp_max: int = DEFAULT_DRAFTS,
     mtp_p_min: float = 0.0,
     kv_cache: str | None = None,
+    prefix_cache: int | None = None,
 ) -> tuple[ModelFile, Plan]:
     """What `load` would do with these arguments. No weight is read."""
     file, head = _open(path), mtp if mtp is None or isinstance(mtp, bool) else _open(mtp)
-    settings, devices = (context, batch, head, mtp_max, mtp_p_min, kv_cache), choose_devices(device)
+    settings, devices = (context, batch, head, mtp_max, mtp_p_min, kv_cache, prefix_cache), choose_devices(device)
     try:
         return file, make_plan(file, devices, *settings)
     except TooLargeError as error:
@@ -73,15 +77,32 @@ def read_decoder(file: ModelFile, plan: Plan, on_read: Callable[[int], object] =
     return decoder
 
 
+def _start_engine(file: ModelFile, plan: Plan, progress: bool) -> Engine:
+    hidden, warms_up = None if progress else True, not why_no_warm_up(plan)
+    with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+        decoder = read_decoder(file, plan, bar.update)
+    if warms_up:
+        check_kernels(decoder, plan, load_kernels(plan, progress))
+    release_cached_memory()  # what repacking and the checks used, before the cache and the states can settle in it
+    engine = Engine(decoder, plan)
+    # These passes would take a stage on the CPU minutes.
+    if warms_up and all(device.type == "cuda" for device in plan.devices):
+        prepare_graphs(engine, partial(tqdm, leave=False, disable=hidden))
+        check_model_graphs(engine)
+    return engine
+
+
 def _make_first_requests(model: Model) -> None:
-    """torch loads each of its own kernels at its first use. The caller's random numbers are left as they were."""
-    with torch.random.fork_rng([device for device in {*model.devices} if device.type == "cuda"]):
-        for seed, stop_tokens in (0, [0]), (None, None):
-            with suppress(NotFiniteError):  # a real request reports it, on any device
-                model.generate([0], 1, seed=seed, stop_tokens=stop_tokens)
+    """torch loads each of its own kernels at its first use, so these requests take every path between the graphs."""
+    controls: dict[str, Any] = {"logprobs": 1, "presence_penalty": 1.0, "logit_bias": {0: 1.0}, "cache_prompt": True}
+    drafts: dict[str, Any] = {"lookup": True, "draft_length": 1} if model.engine.plan.drafting.drafts else {}
+    prompts = [[0] * min(length, model.context) for length in (2, 3, 2)]
+    for options in {"prompt_logprobs": 1, "stop_tokens": [0]}, controls | drafts | {"share_passes": True}, controls:
+        with suppress(NotFiniteError):  # a real request reports it, on any device
+            model.generate_batch(prompts, 3, seed=0, **options)
+    model.engine.restart()
 
 
-@plain_tensors
 def load(
     path: Source,
     device: Device | Sequence[Device] | None = None,
@@ -92,6 +113,7 @@ def load(
     mtp_max: int = DEFAULT_DRAFTS,
     mtp_p_min: float = 0.0,
     kv_cache: str | None = None,
+    prefix_cache: int | None = None,
     progress: bool = True,
 ) -> Model:
     """Load a GGUF file. The file is checked before a weight is read, and a GPU before the model is returned.
@@ -100,24 +122,18 @@ def load(
     the model is too large for it. `context=None` is the file's context, or as much of it as fits. `mtp=None` uses the
     file's own head on a GPU; True and False force that, and a path loads a head from its own file. A draft has up to
     `mtp_max` tokens, and ends at one less likely than `mtp_p_min`. `batch` sequences can run at once.
-    `kv_cache="q8_0"` keeps keys and values in 8 bits. Progress bars go to stderr when it is a terminal.
+    `kv_cache="q8_0"` keeps keys and values in 8 bits. The recurrent states of cached prefixes take up to
+    `prefix_cache` bytes. Progress bars go to stderr when it is a terminal.
     """
     file, plan = plan_load(
-        path, device, mtp, context, batch=batch, mtp_max=mtp_max, mtp_p_min=mtp_p_min, kv_cache=kv_cache
-    )
+        path, device, mtp, context,
+        batch=batch, mtp_max=mtp_max, mtp_p_min=mtp_p_min, kv_cache=kv_cache, prefix_cache=prefix_cache,
+    )  # fmt: skip
     tokenizer = load_tokenizer(file.metadata)
     if plan.drafting.faulty:
         logging.getLogger("tritonkern").warning("Running without MTP: %s", plan.drafting.note)
-    plan, hidden, warms_up = check_transfers(plan), None if progress else True, not why_no_warm_up(plan)
-    with tqdm(desc="Loading", total=plan.file_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-        decoder = read_decoder(file, plan, bar.update)
-    if warms_up:
-        check_kernels(decoder, plan, load_kernels(plan, progress))
-    torch.cuda.empty_cache()  # what repacking and the checks used, before the cache and the states can settle in it
-    model = Model(file.name, Runner(decoder, plan), tokenizer)
-    if warms_up:
-        if all(device.type == "cuda" for device in plan.devices):  # these passes would take a stage on the CPU minutes
-            prepare_graphs(model.steps, partial(tqdm, leave=False, disable=hidden))
-            check_model_graphs(model.steps)
-        _make_first_requests(model)
+    with on_default_streams(plan.devices):
+        model = Model(file.name, _start_engine(file, check_transfers(plan), progress), tokenizer, file.metadata)
+        if not why_no_warm_up(plan):
+            _make_first_requests(model)
     return model

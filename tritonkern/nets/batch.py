@@ -6,46 +6,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonkern.cache.slots import Cache
-from tritonkern.cache.states import StatePool
+from tritonkern.cache.states import KVCache, StatePool
+from tritonkern.ref.attention import PagedBatch
 
 
 class ForwardBatch(NamedTuple):
-    """One pass over `length` new tokens of each sequence. Activations are [sequences * length, ...].
+    """`slots` and `starts` (each sequence's first new position) are int64 [sequences] on the device.
 
-    `slots` and `starts` (each sequence's first new position) are int64 [sequences] on the device, so one captured graph
-    serves every slot and position. `decoding` selects the batch-invariant kernels, which first commit the `accepted`
-    tokens of the last speculative step. A `speculative` step writes the rollback logs in place of the recurrent states.
+    So one captured graph serves every slot and position. A pass is one of two kinds:
 
-    A prefill that is padded to a graph's length has one sequence. `bounds` is then its cu_seqlens, [0, real tokens],
-    and `padding` [length, 1] is True in the other rows.
+    - A decode step has `length` tokens of each sequence, and a slot of -1 is padding. It runs the batch-invariant
+      kernels, which commit the `accepted` tokens of the last step to the recurrent states, and log the new ones.
+    - A prefill has `length` tokens in all, divided by `cu_seqlens`. `padding` [length, 1] marks any after its end.
     """
 
     slots: Tensor
     starts: Tensor
     length: int
-    decoding: bool
     accepted: Tensor | None = None
-    speculative: bool = False
-    bounds: Tensor | None = None
+    cu_seqlens: Tensor | None = None
     padding: Tensor | None = None
 
     @classmethod
-    def extend(
-        cls, cache: Cache, slots: Tensor, length: int, decoding: bool, bounds: Tensor | None = None
-    ) -> "ForwardBatch":
-        """The pass that adds `length` tokens to each of `slots`, or with `bounds` fewer. The cache counts them now."""
-        starts, accepted = cache.extend(slots, length if bounds is None else bounds[1:])
-        return cls(slots, starts, length, decoding, accepted, False, bounds, padding_of(length, bounds))
+    def prefill(cls, slots: Tensor, starts: Tensor, cu_seqlens: Tensor, length: int, padded: bool) -> "ForwardBatch":
+        padding = torch.arange(length, device=slots.device)[:, None] >= cu_seqlens[-1:] if padded else None
+        return cls(slots, starts, length, None, cu_seqlens, padding)
 
-    @classmethod
-    def speculate(cls, cache: Cache, sequences: int, length: int) -> "ForwardBatch":
-        """The pass that tries `length` tokens in each of the first slots. The caller then sets `cache.pending`."""
-        return cls(cache.slots[:sequences], cache.lengths[:sequences], length, True, cache.pending[:sequences], True)
+    @property
+    def decoding(self) -> bool:
+        return self.cu_seqlens is None
 
     def by_sequence(self, x: Tensor, *shape: int) -> Tensor:
-        """[sequences * length, ...] -> [sequences, length, *shape], as a view."""
-        return x.view(self.slots.shape[0], self.length, *shape)
+        """A view of x [tokens, ...] as the ops take it: [sequences, length, *shape], or for a prefill [1, ...]."""
+        return x.view(len(x) // self.length, self.length, *shape)
+
+    def paged(self, state: KVCache) -> PagedBatch:
+        return PagedBatch(state.tables, self.slots, self.starts, self.cu_seqlens)
 
     def recur(
         self, scan: Callable[..., Any], step: Callable[..., Tensor], pool: StatePool, *inputs: Any, **options: Any
@@ -53,17 +49,13 @@ class ForwardBatch(NamedTuple):
         """Advance this batch's slots of `pool` by a recurrent op: its `step` in decoding, its `scan` in prefill."""
         states, record = pool
         if self.decoding:
-            rollback = {"record": record, "accepted": self.accepted, "speculative": self.speculative}
+            rollback = {"record": record, "accepted": self.accepted, "speculative": True}
             return step(states, *inputs, slots=self.slots, **rollback, **options)
         alone = len(states) == 1
         initial = states if alone else states.index_select(0, self.slots)
-        y, final = scan(*inputs, initial_state=initial, cu_seqlens=self.bounds, **options)
+        y, final = scan(*inputs, initial_state=initial, cu_seqlens=self.cu_seqlens, **options)
         if alone:
             states.copy_(final)
         else:
             states.index_copy_(0, self.slots, final)
         return y
-
-
-def padding_of(length: int, bounds: Tensor | None) -> Tensor | None:
-    return None if bounds is None else torch.arange(length, device=bounds.device)[:, None] >= bounds[1:]

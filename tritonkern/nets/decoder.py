@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tritonkern.cache.slots import Cache
 from tritonkern.cache.states import CacheShape, LayerState
+from tritonkern.cache.storage import Cache
 from tritonkern.layers.norms import add_rms_norm
 from tritonkern.mmq import Experts, matmul
 from tritonkern.mmq.prologue import Rows
@@ -19,9 +19,6 @@ from tritonkern.runtime.errors import ModelFileError
 
 if TYPE_CHECKING:
     from tritonkern.nets.mtp_head import MtpHead
-
-if TYPE_CHECKING:
-    pass
 
 
 class Block(Protocol):
@@ -177,7 +174,7 @@ class Decoder(LayerStack):
 
     def new_cache(self, shape: CacheShape) -> Cache:
         blocks = [*(layer.block for layer in self.layers), *(self.head.blocks() if self.head else ())]
-        return Cache(blocks, shape, self.device)
+        return Cache(blocks, shape)
 
     def forward(
         self, inputs: Sequence[Tensor], cache: Cache, batch: ForwardBatch, stage: PipelineStage

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from tritonkern.cache.slots import Cache
 from tritonkern.cache.states import CacheShape, HasState, LayerState
+from tritonkern.cache.storage import Cache
 from tritonkern.mmq import matmul
 from tritonkern.mmq.prologue import Rows
 from tritonkern.nets.batch import ForwardBatch
@@ -18,7 +18,10 @@ from tritonkern.quant import embed
 
 
 class HiddenStates(LayerState):
-    """The trunk's last hidden states, [slots, drafts + 2, D]. A sequence's last token is at index `pending`."""
+    """The trunk's last hidden states, [slots + 1, drafts + 2, D]. The extra slot is that of padding rows, -1.
+
+    A sequence's last token is at index `accepted`, which is 0 in a saved state.
+    """
 
     def __init__(self, rows: Tensor) -> None:
         self.rows = rows
@@ -26,7 +29,8 @@ class HiddenStates(LayerState):
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.rows,)
 
-    recurrent_states = tensors
+    def recurrent_states(self) -> tuple[Tensor, ...]:
+        return (self.rows[:-1, 0],)
 
 
 class MtpHead(LayerStack):
@@ -54,7 +58,7 @@ class MtpHead(LayerStack):
         return [*(layer.block for layer in self.layers), self]
 
     def new_state(self, shape: CacheShape) -> HiddenStates:
-        return HiddenStates(self.input_norms.new_zeros((shape.slots, shape.drafts + 2, self.hidden_size)))
+        return HiddenStates(self.input_norms.new_zeros((shape.slots + 1, shape.drafts + 2, self.hidden_size)))
 
     def _stream(self, tokens: Tensor, hidden: Tensor) -> ResidualStream:
         """From tokens [batch, n] and hidden [batch, n, D]."""
@@ -63,17 +67,19 @@ class MtpHead(LayerStack):
         return ResidualStream(matmul(pairs.flatten(1), self.combine))
 
     def last_hidden(self, cache: Cache, batch: ForwardBatch) -> Tensor:
-        """[batch, 1, D]: the trunk's output just before `batch`."""
+        """[batch, 1, D]: the trunk's output just before the decode step `batch`."""
         return _hidden(cache)[batch.slots, batch.accepted][:, None]
 
     def follow(self, tokens: Tensor, outputs: Rows, cache: Cache, batch: ForwardBatch) -> None:
         """Fill the head's KV cache for tokens that the trunk has run. That needs neither attention nor the FFN."""
-        hidden = torch.cat([self.last_hidden(cache, batch), batch.by_sequence(outputs.floats(), -1)], 1)
-        if batch.speculative:
-            _hidden(cache)[: len(tokens), : batch.length + 1] = hidden
+        if batch.cu_seqlens is None:
+            hidden = torch.cat([self.last_hidden(cache, batch), batch.by_sequence(outputs.floats(), -1)], 1)
+            _hidden(cache)[batch.slots, : batch.length + 1] = hidden
         else:
-            last = hidden[:, -1:] if batch.bounds is None else hidden.index_select(1, batch.bounds[1:])
-            _hidden(cache)[:, :1].index_copy_(0, batch.slots, last)
+            saved, floats = _hidden(cache)[:, 0], outputs.floats()
+            hidden = torch.cat([floats[:1], floats])[None]
+            hidden[0].index_copy_(0, batch.cu_seqlens[:-1], saved.index_select(0, batch.slots))
+            saved.index_copy_(0, batch.slots, floats.index_select(0, batch.cu_seqlens[1:] - 1))
         _, norm, attention = self.layers[0]
         assert isinstance(attention, Attention)
         attention.store(self.normalise(self._stream(tokens, hidden[:, :-1]), norm), cache.states[-3], batch)

@@ -88,21 +88,23 @@ def token_rows(x: Tensor | None) -> TokenRows:
     return x.contiguous(), token_size
 
 
-def count_chunks(x: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
+def count_chunks(x: Tensor, cu_seqlens: Tensor | None, size: int, token_rows: int = 1) -> int:
     if cu_seqlens is None:
-        return x.shape[0] * max(ceil_div(x.shape[1], size), 1)
-    return x.shape[1] // size + count_varlen(cu_seqlens)
+        return x.shape[0] * max(ceil_div(x.shape[1] * token_rows, size), 1)
+    return x.shape[1] * token_rows // size + count_varlen(cu_seqlens)
 
 
 @triton.jit
-def sequence_bounds(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def sequence_bounds(
+    cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, TOKEN_ROWS: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
     """A sequence's first token and its end. They stay inside the input whatever cu_seqlens holds."""
     if cu_seqlens is None:
         start = sequence * length
         end = start + length
     else:
-        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence), 0), length).to(tl.int32)
-        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1), start), length).to(tl.int32)
+        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence) * TOKEN_ROWS, 0), length).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1) * TOKEN_ROWS, start), length).to(tl.int32)
     return start, end
 
 
@@ -120,9 +122,13 @@ def first_chunk_index(
 
 @triton.jit
 def find_chunk(
-    cu_seqlens: tl.tensor, chunk: tl.tensor, sequences: tl.tensor, length: tl.tensor, size: tl.tensor
-) -> ChunkBounds:
-    """Where chunk number `chunk` lies, in a batch of `sequences` sequences whose T is `length`."""
+    cu_seqlens: tl.tensor, chunk: tl.tensor, sequences: tl.tensor, length: tl.tensor, size: tl.tensor,
+    TOKEN_ROWS: tl.constexpr = 1,
+) -> ChunkBounds:  # fmt: skip
+    """Where chunk number `chunk` lies, in a batch of `sequences` sequences whose T is `length`.
+
+    If each token of `cu_seqlens` stands for TOKEN_ROWS rows, then `length`, `size` and the result count rows.
+    """
     if cu_seqlens is None:
         sequence = chunk // tl.maximum(tl.cdiv(length, size), 1)
     else:
@@ -131,9 +137,9 @@ def find_chunk(
         sequence, high = tl.maximum(chunk - length // size, 0), tl.minimum(chunk + 1, sequences)
         while high - sequence > 1:
             middle = (sequence + high) // 2
-            reached = tl.load(cu_seqlens + middle) // size + middle <= chunk
+            reached = tl.load(cu_seqlens + middle) * TOKEN_ROWS // size + middle <= chunk
             sequence, high = tl.where(reached, middle, sequence), tl.where(reached, high, middle)
-    start, end = sequence_bounds(cu_seqlens, sequence, length)
+    start, end = sequence_bounds(cu_seqlens, sequence, length, TOKEN_ROWS)
     index = chunk - first_chunk_index(cu_seqlens, sequence, start, length, size)
     inside = (index >= 0) & (index <= (end - start) // size)
     return ChunkBounds(sequence, start, end, tl.where(inside, start + index * size, end + 1))

@@ -5,10 +5,11 @@ size of the logits is written. The kernels find a few numbers for each row, a Di
 recomputes any token's weight. In each kernel, a program takes one block of BLOCK_V tokens of one row.
 
 A token's sort key is an integer that orders tokens by logit, and equal logits by id. Top-k and top-p each keep the keys
-from some threshold upwards, and a radix select finds that threshold, RADIX_BITS bits a launch. Every block writes a
-histogram of the next digit of the keys that match the threshold's digits so far. The next launch adds the histograms,
-and picks the highest digit at which they reach the target. Top-k counts tokens, and top-p adds the weights of those
-that top-k kept. Min-p needs no search: it compares each weight with min_p.
+from some threshold upwards, and a radix select finds that threshold, RADIX_BITS bits of the logit a launch. Every
+block writes a histogram of the next digit of the logits that match the threshold's digits so far. The next launch adds
+the histograms, and picks the highest digit at which they reach the target. Top-k counts tokens, and top-p adds the
+weights of those that top-k kept. A prefix sum over the tokens that tie at that logit gives the threshold's id. Min-p
+needs no search: it compares each weight with min_p.
 """
 
 from typing import NamedTuple
@@ -20,13 +21,14 @@ from torch import Tensor
 
 from tritonkern.runtime.lang.common import LOG2_E
 from tritonkern.runtime.lang.nvidia import pdl_wait
-from tritonkern.runtime.launch import ceil_div, launch, props_of
+from tritonkern.runtime.launch import launch, props_of
 from tritonkern.sampling.tiles import vocab_blocks
 
 RADIX_BITS = tl.constexpr(4)
 RADIX = tl.constexpr(1 << RADIX_BITS.value)
+PASSES = tl.constexpr(32 // RADIX_BITS.value)
 FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
-# Indices into `settings`, the float32 [4] that `Sampling.write` fills.
+# Indices into a row of `settings`, which is `Sampling.row()` in float32.
 TEMPERATURE, TOP_K, TOP_P, MIN_P = map(tl.constexpr, range(4))
 
 
@@ -72,11 +74,16 @@ def load_per_block(
 
 
 @triton.jit
-def _sort_keys(x: tl.tensor, ids: tl.tensor, ID_RANGE: tl.constexpr) -> tl.tensor:
-    """An int64 with the logit's order in its high bits. Of equal logits, such as 0 and -0, the lower id is larger."""
+def _order(x: tl.tensor) -> tl.tensor:
+    """A uint32 in the order of the floats x. It is the same for 0 and -0."""
     bits = x.to(tl.int32, bitcast=True)
-    order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) + 0x7FFFFFFF
-    return order * ID_RANGE + (ID_RANGE - 1 - ids)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.uint32, bitcast=True) + 0x7FFFFFFF
+
+
+@triton.jit
+def _sort_keys(order: tl.tensor, ids: tl.tensor, ID_RANGE: tl.constexpr) -> tl.tensor:
+    """Of equal logits, the lower id has the larger key."""
+    return order.to(tl.int64) * ID_RANGE + (ID_RANGE - 1 - ids)
 
 
 @triton.jit
@@ -88,7 +95,7 @@ def kept_weights(
     row_max = tl.maximum(tl.max(load_per_block(maxima, row, float("-inf"), BLOCKS, PADDED_BLOCKS)), -FLOAT_MAX)
     weights = tl.exp2((x - row_max) * (LOG2_E / tl.load(settings + TEMPERATURE)))
     if thresholds is not None:
-        kept = _sort_keys(x, ids, PADDED_BLOCKS * ids.shape[0]) >= tl.load(thresholds + row)
+        kept = _sort_keys(_order(x), ids, PADDED_BLOCKS * ids.shape[0]) >= tl.load(thresholds + row)
         if WITH_MIN_P:
             kept &= weights >= tl.load(settings + MIN_P)
         weights = tl.where(kept, weights, 0.0)
@@ -108,49 +115,56 @@ def block_max_kernel(
     tl.store(maxima + tl.program_id(0), tl.max(x))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "settings_stride"])
 def block_sum_kernel(
     logits: tl.tensor, settings: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor, sums: tl.tensor,
+    length: int, settings_stride: int,
     VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
     row, ids = program_block(BLOCK_V, BLOCKS)
+    settings += row // length * settings_stride
     x = load_logits(logits, row, ids, VOCAB_SIZE)
     tl.store(
         sums + tl.program_id(0), tl.sum(kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS))
     )
 
 
-@triton.jit(do_not_specialize=["radix_pass"])
+@triton.jit(do_not_specialize=["length", "settings_stride", "radix_pass"])
 def radix_select_kernel(
     logits: tl.tensor, settings: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor,
     histograms: tl.tensor, prefixes: tl.tensor, targets: tl.tensor,
-    radix_pass: int, FILTER: tl.constexpr, PASSES: tl.constexpr,
+    length: int, settings_stride: int, radix_pass: int, FILTER: tl.constexpr,
     VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass of the radix select for FILTER, which is TOP_K or TOP_P.
 
     Every program picks the same digit from the previous pass's histograms, and then writes its own histogram of the
-    next digit. The last pass, number PASSES, only picks, and raises the row's threshold to the result.
+    next digit. The last pass, number PASSES, then knows the logit, and the block in which the target is reached finds
+    the id. It raises the row's threshold to the result.
 
     `prefixes` [rows, 2] holds the digits so far. `targets` [rows, 2] holds the count or weight that is still to be kept
     among the keys with that prefix. `histograms` [rows, 2, BLOCKS, RADIX] are cumulative, from the highest digit down.
     All three are double-buffered: a pass reads one half and writes the other.
     """
     pdl_wait()
+    row, ids = program_block(BLOCK_V, BLOCKS)
+    settings += row // length * settings_stride
     target = tl.load(settings + FILTER)
     # top_k = 0 and top_p = 1 keep every token.
     if target == (0 if FILTER == TOP_K else 1):
         return
-    row, ids = program_block(BLOCK_V, BLOCKS)
-    block, digits, blocks = tl.program_id(0) % BLOCKS, tl.arange(0, RADIX), tl.arange(0, PADDED_BLOCKS)[:, None]
+    block, digits, blocks = tl.program_id(0) % BLOCKS, tl.arange(0, RADIX), tl.arange(0, PADDED_BLOCKS)
     before, now = 2 * row + (radix_pass + 1) % 2, 2 * row + radix_pass % 2
+    x = load_logits(logits, row, ids, VOCAB_SIZE)
+    order, weights = _order(x), tl.full([BLOCK_V], 1.0, tl.float32)
+    if FILTER == TOP_P:
+        weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
+    earlier = histograms + (before * BLOCKS + blocks) * RADIX
     prefix = tl.zeros([], tl.int64)
     if radix_pass > 0:
         # reached[d] counts, or weighs, the tokens with this prefix whose next digit is d or more.
-        reached = tl.sum(
-            tl.load(histograms + (before * BLOCKS + blocks) * RADIX + digits[None, :], blocks < BLOCKS, 0.0), 0
-        )
+        reached = tl.sum(tl.load(earlier[:, None] + digits[None, :], blocks[:, None] < BLOCKS, 0.0), 0)
         target = tl.load(targets + before)
         if FILTER == TOP_P:
             # The first histogram covers the whole row, which turns top_p into a weight. The likeliest token weighs 1,
@@ -160,26 +174,36 @@ def radix_select_kernel(
         # The tokens with a higher digit are all kept.
         target -= tl.sum(tl.where(digits == digit + 1, reached, 0.0))
         prefix = tl.load(prefixes + before) * RADIX + digit
-    if radix_pass == PASSES:
-        if block == 0:
-            tl.store(thresholds + row, tl.maximum(tl.load(thresholds + row), prefix))
-        return
-    tl.store(prefixes + now, prefix, block == 0)
-    tl.store(targets + now, target, block == 0)
-    x = load_logits(logits, row, ids, VOCAB_SIZE)
-    leading = _sort_keys(x, ids, PADDED_BLOCKS * BLOCK_V) >> (RADIX_BITS * (PASSES - 1 - radix_pass))
-    weights = 1.0
-    if FILTER == TOP_P:
-        weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
-    weights = tl.where(leading >> RADIX_BITS == prefix, weights, 0.0)
-    reaching = (leading.to(tl.int32) & (RADIX - 1))[None, :] >= digits[:, None]
-    tl.store(histograms + (now * BLOCKS + block) * RADIX + digits, tl.sum(tl.where(reaching, weights[None, :], 0.0), 1))
+        if radix_pass == PASSES:
+            ties = tl.load(earlier + digit, blocks < BLOCKS, 0.0)
+            ties -= tl.load(earlier + digit + 1, (blocks < BLOCKS) & (digit + 1 < RADIX), 0.0)
+            last_block = tl.max(tl.where((ties > 0) & (tl.cumsum(ties, 0) - ties < target), blocks, 0))
+            if block == last_block:
+                target -= tl.sum(tl.where(blocks < block, ties, 0.0))
+                tied = tl.where(order == prefix.to(tl.uint32), weights, 0.0)
+                last_id = tl.max(tl.where((tied > 0) & (tl.cumsum(tied, 0) - tied < target), ids, 0))
+                threshold = _sort_keys(prefix, last_id, PADDED_BLOCKS * BLOCK_V)
+                tl.store(thresholds + row, tl.maximum(tl.load(thresholds + row), threshold))
+    if radix_pass < PASSES:
+        tl.store(prefixes + now, prefix, block == 0)
+        tl.store(targets + now, target, block == 0)
+        leading = order >> (RADIX_BITS * (PASSES - 1 - radix_pass)).to(tl.uint32)
+        matching = tl.where(leading >> RADIX_BITS == prefix.to(tl.uint32), weights, 0.0)
+        reaching = (leading & (RADIX - 1)).to(tl.int32)[None, :] >= digits[:, None]
+        histogram = tl.sum(tl.where(reaching, matching[None, :], 0.0), 1)
+        tl.store(histograms + (now * BLOCKS + block) * RADIX + digits, histogram)
+
+
+def settings_stride(settings: Tensor | None) -> int:
+    """`settings` has a row for each sequence, or is one row for all."""
+    return settings.stride(0) if settings is not None and settings.dim() > 1 else 0
 
 
 def filter_logits(
     logits: Tensor, settings: Tensor, filtered: bool, normalized: bool, is_draft: bool = False
 ) -> Distribution:
-    """For contiguous logits [rows, V]. There are thresholds only if `filtered`, and sums only if `normalized`."""
+    """For logits [B, n, V]. There are thresholds only if `filtered`, and sums only if `normalized`."""
+    lookup, logits = (logits.shape[1], settings_stride(settings)), logits.flatten(0, 1).contiguous()
     props, rows = props_of(logits), len(logits)
     shape = vocab_blocks(props, logits.shape[1])
     grid, maxima, thresholds, sums = (rows * shape["BLOCKS"],), settings.new_empty((rows, shape["BLOCKS"])), None, None
@@ -187,21 +211,14 @@ def filter_logits(
     if filtered:
         thresholds = logits.new_zeros(rows, dtype=torch.int64)
         histograms = maxima.new_empty((rows, 2, shape["BLOCKS"], RADIX.value))
-        search = (
-            logits,
-            settings,
-            maxima,
-            thresholds,
-            histograms,
-            thresholds.new_empty((rows, 2)),
-            maxima.new_empty((rows, 2)),
-        )
-        # A sort key has 32 bits of logit, and then the id.
-        passes = ceil_div(32 + (shape["PADDED_BLOCKS"] * shape["BLOCK_V"] - 1).bit_length(), RADIX_BITS.value)
+        search = histograms, thresholds.new_empty((rows, 2)), maxima.new_empty((rows, 2))
         for name in (TOP_K, TOP_P):
-            for radix_pass in range(passes + 1):
-                launch(radix_select_kernel, props, grid, *search, radix_pass, FILTER=name.value, PASSES=passes, **shape)
+            for radix_pass in range(PASSES.value + 1):
+                launch(
+                    radix_select_kernel, props, grid, logits, settings, maxima, thresholds, *search,
+                    *lookup, radix_pass, FILTER=name.value, **shape,
+                )  # fmt: skip
     if normalized:
         sums = torch.empty_like(maxima)
-        launch(block_sum_kernel, props, grid, logits, settings, maxima, thresholds, sums, **shape)
+        launch(block_sum_kernel, props, grid, logits, settings, maxima, thresholds, sums, *lookup, **shape)
     return Distribution(logits, maxima, thresholds, sums)

@@ -72,16 +72,25 @@ class Sampling:
     def filtered(self) -> bool:
         return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
-    def write(self, settings: Tensor) -> Tensor:
-        """Fill the float32 `settings` [4] and return it. A fill, unlike a copy from the host, waits for nothing."""
-        temperature = 0 if self.greedy else min(self.temperature, TEMPERATURE_RANGE)
-        for cell, value in zip(settings, (temperature, min(self.top_k, 2**24), self.top_p, self.min_p), strict=True):
-            cell.fill_(value)
-        return settings
+    @property
+    def penalized(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    def row(self) -> tuple[float, ...]:
+        """As the kernels read it: the temperature, top-k, top-p, min-p and the three penalties."""
+        chosen = min(self.temperature, TEMPERATURE_RANGE), min(self.top_k, 2**24), self.top_p, self.min_p
+        return *((0, 0, 1, 0) if self.greedy else chosen), *(getattr(self, name) for name in PENALTIES)
+
+
+def request_seed(seed: int | None, index: int) -> int:
+    """The int64 seed of a call's prompt number `index`. With None it comes from torch's generator."""
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return (as_integer("seed", seed) + index * ROW_SPACING + 2**63) % 2**64 - 2**63
 
 
 def row_seeds(seed: int | None, rows: int, device: torch.device) -> Tensor:
-    """int64 [rows]. With None they come from torch's generator for the device."""
+    """`request_seed` for each row, made on the device. With None they come from torch's generator for that."""
     if seed is None:
         return torch.randint(2**62, (rows,), device=device)
-    return torch.arange(rows, device=device) * ROW_SPACING + ((as_integer("seed", seed) + 2**63) % 2**64 - 2**63)
+    return torch.arange(rows, device=device) * ROW_SPACING + request_seed(seed, 0)

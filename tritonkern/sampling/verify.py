@@ -40,6 +40,7 @@ from tritonkern.sampling.filters import (
     load_per_block,
     load_raw_logits,
     program_block,
+    settings_stride,
 )
 from tritonkern.sampling.settings import Sampling, row_seeds
 from tritonkern.sampling.tiles import MAX_VOCABULARY, vocab_blocks
@@ -72,13 +73,13 @@ def _row_sum(sums: tl.tensor, row: tl.tensor, BLOCKS: tl.constexpr, PADDED_BLOCK
     return tl.maximum(tl.sum(load_per_block(sums, row, 0.0, BLOCKS, PADDED_BLOCKS)), 1.0)
 
 
-@triton.jit(do_not_specialize=["draft_tokens", "seeds", "positions", "drafts", "token_stride"])
+@triton.jit(do_not_specialize=["draft_tokens", "seeds", "positions", "drafts", "token_stride", "settings_stride"])
 def gumbel_max_kernel(
     logits: tl.tensor, maxima: tl.tensor, thresholds: tl.tensor, sums: tl.tensor,
     draft_logits: tl.tensor, draft_maxima: tl.tensor, draft_thresholds: tl.tensor, draft_sums: tl.tensor,
     draft_tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
     score_bases: tl.tensor, best_scores: tl.tensor, best_ids: tl.tensor, drafts: int, token_stride: int,
-    REQUIRE_FINITE: tl.constexpr,
+    settings_stride: int, REQUIRE_FINITE: tl.constexpr,
     VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first eight arguments are the target's Distribution and the draft's. `settings` is None for greedy decoding.
@@ -92,9 +93,10 @@ def gumbel_max_kernel(
     raw = load_raw_logits(logits, row, ids, VOCAB_SIZE)
     scores, score_base = clean_logits(raw), 0.0
     if settings is not None:
+        sequence, index = row // (drafts + 1), row % (drafts + 1)
+        settings += sequence * settings_stride
         temperature = tl.load(settings + TEMPERATURE)
         if temperature > 0:
-            sequence, index = row // (drafts + 1), row % (drafts + 1)
             position = index if positions is None else index + tl.load(positions + sequence)
             zeros = tl.zeros_like(ids)
             sample_bits, residual_bits, accept_bits, _ = tl.philox(
@@ -179,15 +181,13 @@ def _launch(
     require_finite: bool,
 ) -> tuple[Tensor, Tensor]:
     batch, length, vocabulary = target_logits.shape
-    props, rows = props_of(target_logits), target_logits.flatten(0, 1).contiguous()
-    target, draft = Distribution(rows), Distribution()
+    props, target_logits = props_of(target_logits), target_logits.contiguous()
+    target, draft = Distribution(target_logits), Distribution()
     if settings is not None and draft_logits is not None:
         # The draft's distribution has the temperature, and no filter.
-        draft = filter_logits(
-            draft_logits.flatten(0, 1).contiguous(), settings, filtered=False, normalized=True, is_draft=True
-        )
+        draft = filter_logits(draft_logits, settings, filtered=False, normalized=True, is_draft=True)
     if settings is not None and (filtered or draft_logits is not None):
-        target = filter_logits(rows, settings, filtered, normalized=draft_logits is not None)
+        target = filter_logits(target_logits, settings, filtered, normalized=draft_logits is not None)
     shape, (tokens, counts) = vocab_blocks(props, vocabulary), _allocate(target_logits)
     programs = batch * length * shape["BLOCKS"]
     best = [tokens.new_empty(programs, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
@@ -195,7 +195,7 @@ def _launch(
     sizes = length - 1, draft_tokens.stride(0)
     launch(
         gumbel_max_kernel, props, (programs,), *target, *draft, draft_tokens, settings, seeds, positions, *best, *sizes,
-        REQUIRE_FINITE=require_finite, **shape,
+        settings_stride(settings), REQUIRE_FINITE=require_finite, **shape,
     )  # fmt: skip
     launch(
         accept_drafts_kernel, props, (batch,), *best, draft_tokens, tokens, counts, *sizes,
@@ -204,7 +204,7 @@ def _launch(
     return tokens, counts
 
 
-# The engine calls this itself, with settings that stay on the device, so that its graphs serve every request.
+# The engine calls this itself, with a row of settings for each request. They stay on the device, for its graphs.
 verify = register("verify_drafts", _launch, reference.verify_drafts, _allocate)
 
 
@@ -251,7 +251,9 @@ def verify_drafts(
         draft_tokens = draft_tokens.where(torch.arange(drafts, device=device) < draft_lengths[:, None], -1)
     if sampling.greedy:
         return verify(target_logits, draft_tokens, None, None, None, None, False, False)
-    settings = sampling.write(target_logits.new_empty(4, dtype=torch.float32))
+    settings = target_logits.new_empty(4, dtype=torch.float32)
+    for cell, value in zip(settings, sampling.row(), strict=False):
+        cell.fill_(value)  # a copy from the host could not be captured in a graph
     seeds = seed.contiguous() if isinstance(seed, Tensor) else row_seeds(seed, batch, device)
     draft_logits = draft_logits if drafts else None
     return verify(target_logits, draft_tokens, draft_logits, settings, seeds, positions, sampling.filtered, False)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonkern.cache.slots import Cache
-from tritonkern.cache.states import CacheShape, KVCache
+from tritonkern.cache.states import PAGE_SIZE, CacheShape, KVCache
+from tritonkern.cache.storage import Cache
 from tritonkern.engine.plan import PADDED_LENGTHS
 from tritonkern.mmq import Experts
 from tritonkern.nets.batch import ForwardBatch
@@ -19,7 +19,7 @@ from tritonkern.nets.blocks.mamba import Mamba
 from tritonkern.nets.decoder import Block, Decoder, Layer, PipelineStage, ResidualStream, layer_kinds
 from tritonkern.nets.projection import Projection, output_dtype
 from tritonkern.quant import QuantWeight
-from tritonkern.ref import attention, blocks, matmul, norms, router
+from tritonkern.ref import blocks, matmul, norms, router
 from tritonkern.ref.accuracy import Q8_0_ERROR, TOLERANCES, relative_error
 from tritonkern.runtime.launch import ceil_div
 
@@ -133,22 +133,23 @@ def _run(decoder: Decoder, stage: PipelineStage, layer: Layer, micro_batch: int,
     length, shape = min(micro_batch, CHECKED_TOKENS), (micro_batch, decoder.hidden_size)
     generator = torch.Generator(device).manual_seed(micro_batch)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
-    bounds = slots.new_tensor([0, micro_batch]) if micro_batch in PADDED_LENGTHS and not decoding else None
+    bounds, pages = slots.new_tensor([0, micro_batch]), ceil_div(micro_batch, PAGE_SIZE)
+    batch = ForwardBatch.prefill(slots, slots, bounds, micro_batch, micro_batch in PADDED_LENGTHS)
+    batch = ForwardBatch(slots, slots, micro_batch, slots) if decoding else batch
     inputs, outputs, ids, stored = [], [], [], []
     for _ in range(ceil_div(CHECKED_TOKENS, length)):
         residual = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
         branch = torch.randn(shape, generator=generator, dtype=output_dtype(residual, stage.dtype), device=device)
         inputs.append(residual[:length].double() + decoder.branch_scale * branch[:length].double())
         rows = decoder.normalise(ResidualStream(residual, (branch,)), layer.norm)
-        cache = Cache([block], CacheShape(1, micro_batch), device)
-        batch = ForwardBatch.extend(cache, slots, micro_batch, decoding, bounds)
+        cache = Cache([block], CacheShape(1, micro_batch, pages, (micro_batch - 1) * decoding))
+        cache.set_pages(0, range(pages)[::-1])
         branches = block(rows, cache.states[0], batch)
         outputs.append(torch.stack([each[:length] for each in branches]).double().sum(0))
         if isinstance(block, Mixture):
             ids.append(block.route(rows, batch)[0][:length])
-        if isinstance(state := cache.states[0], KVCache) and state.scales is not None:
-            kept = slice(None), slice(None), slice(length)
-            stored.append(torch.stack(attention.read_cache(state.keys, state.values, state.scales, kept)))
+        if isinstance(state := cache.states[0], KVCache) and state.pages.scales is not None:
+            stored.append(torch.stack(state.pages.read(state.tables[0], length))[:, None])
     return _Run(norms.rms_norm(torch.stack(inputs), layer.norm, decoder.eps), torch.cat(outputs), ids, stored)
 
 

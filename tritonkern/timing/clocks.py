@@ -5,10 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+from tritonkern.runtime.capture import wait_for
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:

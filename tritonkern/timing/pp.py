@@ -1,4 +1,4 @@
-"""The prompt-processing benchmark: tokens a second from token ids to the last token's logits."""
+"""The prompt-processing benchmark: tokens a second from token ids to the first token of the reply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
 
 from tritonkern.engine.planner import make_plan
-from tritonkern.engine.runner import Runner
 from tritonkern.files.model_file import ModelFile
 from tritonkern.model.model import Model
 from tritonkern.runtime.device import device_props
-from tritonkern.runtime.errors import TooLargeError
+from tritonkern.runtime.errors import NotFiniteError, TooLargeError
 from tritonkern.runtime.registry import runs_kernels
 from tritonkern.synthetic.model import synthetic_model
 from tritonkern.timing.block_check import CHECKED_TOKENS, CheckError, check_blocks
@@ -64,21 +62,17 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     return {"name": name, "backend": backend, "torch": torch.__version__, "triton": triton.__version__}
 
 
-def _read_prompt(runner: Runner, tokens: Tensor, logits: list[Tensor]) -> None:
-    runner.clear()
-    logits.append(runner.prefill(tokens.to(runner.decoder.device)))
-
-
 def _time_length(model: Model, length: int, workload: PrefillWorkload) -> dict[str, Any]:
-    tokens = torch.randint(model.vocabulary, (length,), generator=torch.Generator().manual_seed(length))
-    logits: list[Tensor] = []
-    run = partial(_read_prompt, model.runner, tokens, logits)
-    times = [seconds(run, model.device) for _ in range(workload.warm_ups + workload.repetitions)][workload.warm_ups :]
-    if not all(each.isfinite().all() for each in logits):
-        raise CheckError(f"the logits after {length:,} tokens are not finite")
+    tokens = torch.randint(model.vocabulary, (length,), generator=torch.Generator().manual_seed(length)).tolist()
+    run = partial(model.generate, tokens, 1, lookup=False, stop_tokens=())
+    try:
+        times = [seconds(run, model.device) for _ in range(workload.warm_ups + workload.repetitions)]
+    except NotFiniteError:
+        raise CheckError(f"the logits after {length:,} tokens are not finite") from None
+    times = times[workload.warm_ups :]
     result = {
         "length": length,
-        "micro_batch": min(model.runner.micro_batch_for(length), length),
+        "micro_batch": min(model.engine.plan.micro_batch(length), length),
         "seconds": times,
         "tokens_per_second": summarise([length / each for each in times])._asdict(),
     }
@@ -89,13 +83,10 @@ def _time_length(model: Model, length: int, workload: PrefillWorkload) -> dict[s
 
 def measure(model: Model, workload: PrefillWorkload, say: Callable[[str], object]) -> dict[str, Any]:
     """Check the blocks, then time each length. Raises CheckError, and returns no speed, if anything is wrong."""
-    runner = model.runner
-    runner.reserve(max(workload.lengths))
-    runner.largest_micro_batch = workload.micro_batch
-    size = runner.micro_batch
-    if workload.micro_batch and size < min(workload.micro_batch, max(workload.lengths)):
-        raise TooLargeError(f"a micro-batch of {workload.micro_batch:,} tokens is too large; {size:,} is the most here")
-    sizes = {length: runner.micro_batch_for(length) for length in workload.lengths}
+    if workload.micro_batch:
+        model.engine.limit_micro_batch(workload.micro_batch)
+    runner = model.engine.runner
+    sizes = {length: runner.plan.micro_batch(length) for length in workload.lengths}
     parts = (part for length, most in sizes.items() for part in (min(length, most), length % most) if part)
     passes, has_kernels = set(map(runner.pass_length, parts)), any(map(runs_kernels, model.devices))
     # The references have no tiles, so one size stands for all.

@@ -9,8 +9,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from tritonkern.runtime.capture import wait_for
 from tritonkern.runtime.internals import watching_ops
-from tritonkern.timing.clocks import wait_for
 
 
 class Share(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tritonkern.engine.decode_step import DecodeSteps, Drafter
-from tritonkern.engine.generation import Generation
+from tritonkern.engine.engine import Engine
 from tritonkern.engine.plan import Drafting
 from tritonkern.engine.planner import DEFAULT_DRAFTS
-from tritonkern.engine.runner import Runner
 from tritonkern.model.model import Model
+from tritonkern.model.results import Generation
 from tritonkern.timing.block_check import CheckError, check_blocks
 from tritonkern.timing.pp import describe_device
 from tritonkern.timing.statistics import summarise
@@ -52,8 +52,8 @@ class ScriptedDrafter(Drafter):
         right = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
         spoiled = torch.rand(right.shape, generator=torch.Generator().manual_seed(seed)) >= acceptance
         self.scripts = ((right + spoiled) % model.vocabulary).to(model.device)
-        self._by_slot = self.scripts.new_zeros((model.runner.plan.slots, right.shape[1]))
-        self._offsets = torch.arange(model.runner.plan.drafting.drafts, device=model.device)
+        self._by_slot = self.scripts.new_zeros((model.engine.plan.slots, right.shape[1]))
+        self._offsets = torch.arange(model.engine.plan.drafting.drafts, device=model.device)
 
     def begin(self, prompt: int, slot: int) -> None:
         self._by_slot[slot] = self.scripts[prompt]
@@ -66,10 +66,10 @@ class ScriptedDrafter(Drafter):
 
 def without_mtp(model: Model) -> Model:
     """The model as if loaded with `mtp=False`. It shares the weights, and has a cache of its own."""
-    if not model.mtp:
+    if not model.engine.plan.drafting.drafts:
         return model
-    plan = replace(model.runner.plan, drafting=Drafting("MTP was turned off"))
-    return Model(model.name, Runner(model.runner.decoder.with_head(None), plan), model.tokenizer)
+    plan = replace(model.engine.plan, drafting=Drafting("MTP was turned off"))
+    return Model(model.name, Engine(model.engine.decoder.with_head(None), plan), model.tokenizer, {})
 
 
 def _rate(results: list[Generation]) -> float:
@@ -94,7 +94,7 @@ def _summary(runs: list[list[Generation]], mtp: bool, acceptance: float | None) 
 
 def measure(model: Model, workload: DecodeWorkload) -> dict[str, Any]:
     """Check the blocks, then time greedy replies. Raises CheckError, and returns no speed, if two replies differ."""
-    checks = check_blocks(model.runner.decoder, [DEFAULT_DRAFTS + 1], decoding=True)
+    checks = check_blocks(model.engine.decoder, [DEFAULT_DRAFTS + 1], decoding=True)
     plain, prompts = without_mtp(model), [workload.prompt] * workload.batch
     expected = [result.tokens for result in plain.generate_batch(prompts, workload.tokens, stop_tokens=())]
 

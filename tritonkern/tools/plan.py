@@ -32,11 +32,12 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if options.json else _text(report))
 
 
-def _stage(stage: StagePlan, capacity: int, micro_batch: int) -> dict[str, Any]:
+def _stage(stage: StagePlan, plan: Plan, micro_batch: int) -> dict[str, Any]:
     memory = {
         "weights": stage.memory.weights,
         "states": stage.memory.states,
-        "kv_cache": capacity * stage.memory.cache,
+        "kv_cache": plan.pool_tokens * stage.memory.cache,
+        "prefix_cache": plan.saved_states * stage.memory.saved_state,
         "scratch": micro_batch * stage.memory.scratch + stage.reserved_bytes,
     }
     return {
@@ -47,8 +48,8 @@ def _stage(stage: StagePlan, capacity: int, micro_batch: int) -> dict[str, Any]:
 
 
 def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
-    micro_batch, drafting = min(plan.micro_batch(plan.first_capacity), plan.context), plan.drafting
-    stages, skipped = [_stage(stage, plan.first_capacity, micro_batch) for stage in plan.stages], why_no_warm_up(plan)
+    micro_batch, drafting = min(plan.micro_batch(), plan.context), plan.drafting
+    stages, skipped = [_stage(stage, plan, micro_batch) for stage in plan.stages], why_no_warm_up(plan)
     cards = {device_props(device) for device in plan.devices if device.type == "cuda" and not skipped}
     counts, sizes = Counter(tensor.ggml_type.name for tensor in plan.tensors), Counter[str]()
     for tensor in plan.tensors:
@@ -61,14 +62,21 @@ def _report(file: ModelFile, plan: Plan) -> dict[str, Any]:
         "stages": stages,
         "context": {
             "tokens": plan.context,
-            "allocated": plan.first_capacity,
+            "allocated": plan.pool_tokens if any(stage.memory.cache for stage in plan.stages) else plan.context,
+            "saved_states": plan.saved_states,
             "bytes_per_token": sum(stage.memory.cache for stage in plan.stages),
             "kv_cache": plan.kv_cache,
             "batch": plan.slots,
             "micro_batch": micro_batch,
         },
         "formats": {name: {"tensors": counts[name], "bytes": nbytes} for name, nbytes in sizes.most_common()},
-        "drafter": {"mtp": bool(drafting.file), "note": drafting.note, "max": drafting.drafts, "p_min": drafting.p_min},
+        "drafter": {
+            "mtp": bool(drafting.file),
+            "lookup": drafting.lookup,
+            "note": drafting.note,
+            "max": drafting.drafts if drafting.file or drafting.lookup else 0,
+            "p_min": drafting.p_min,
+        },
         "warm_up": {"skipped": skipped, "kernels": sum(len(model_launches(plan, props)) for props in cards)},
     }
 
@@ -81,18 +89,23 @@ def _text(report: dict[str, Any]) -> str:
     for stage in stages:
         memory = {name: size_text(nbytes) for name, nbytes in stage["memory"].items()}
         blocks = ", blocks {} to {}".format(*stage["blocks"]) if stages[1:] else ""
-        sizes = "{total} of {free} free: weights {weights}, states {states}, KV cache {kv_cache}, scratch {scratch}"
+        sizes = (
+            "{total} of {free} free: weights {weights}, states {states}, KV cache {kv_cache}, "
+            "prefix cache {prefix_cache}, scratch {scratch}"
+        )
         rows += (
             ("device", "{id}: {name}, {backend}".format(**stage["device"]) + blocks),
             ("memory", sizes.format(**memory)),
         )
     cache = f", {context['kv_cache']} KV cache" if context["kv_cache"] else ""
+    sources = [drafter["note"]] * drafter["mtp"] + ["lookup"] * drafter["lookup"]
+    no_head = "" if drafter["mtp"] else f" ({drafter['note']})"
     lines = {
-        "context": f"{context['tokens']:,} tokens ({context['allocated']:,} allocated at load), "
+        "context": f"{context['tokens']:,} tokens ({context['allocated']:,} in the KV pool), "
         f"batch {context['batch']}, micro-batch {context['micro_batch']:,}{cache}",
         "formats": ", ".join(f"{name} {size_text(each['bytes'])}" for name, each in report["formats"].items()),
-        "drafter": f"{drafter['note']}, up to {drafter['max']} tokens"
-        if drafter["mtp"]
+        "drafter": f"{' and '.join(sources)}, up to {drafter['max']} tokens{no_head}"
+        if sources
         else f"none: {drafter['note']}",
         "warm-up": f"none: {warm_up['skipped']}"
         if warm_up["skipped"]

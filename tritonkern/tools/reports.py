@@ -18,11 +18,11 @@ def describe_model(file: ModelFile, model: Model, synthetic: str | None) -> dict
     return {
         "name": file.name,
         "architecture": file.architecture,
-        "layers": len({layer.index_in_file for layer in model.runner.decoder.layers}),
-        "bytes": model.runner.plan.file_bytes,
+        "layers": len({layer.index_in_file for layer in model.engine.decoder.layers}),
+        "bytes": model.engine.plan.file_bytes,
         "synthetic": synthetic,
         "devices": list(map(str, model.devices)),
-        "kv_cache": model.runner.plan.kv_cache,
+        "kv_cache": model.engine.plan.kv_cache,
     }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritonkern import delta, ssd
 from tritonkern.attention.ops import attention
 from tritonkern.attention.rope import HeadNorm, Rope, rope_and_store
+from tritonkern.cache.states import PAGE_SIZE
 from tritonkern.compat.foreign_states import selective_update, window_update
 from tritonkern.compat.vllm_gguf import MOE_BLOCK
 from tritonkern.layers import conv
@@ -24,13 +25,16 @@ from tritonkern.ref import delta as delta_reference
 from tritonkern.ref import ssd as ssd_reference
 from tritonkern.ref import verify as verify_reference
 from tritonkern.ref.accuracy import TOLERANCES
+from tritonkern.ref.attention import VALUE_TOKENS, KVPages, PagedBatch
+from tritonkern.runtime.launch import ceil_div
 from tritonkern.sampling.commit import commit_tokens
+from tritonkern.sampling.processors import process_logits
 from tritonkern.sampling.verify import verify
 from tritonkern.synthetic.presets import Preset
 from tritonkern.validation.cases import Case, Inputs, Sizes
 
 SCAN, ELEMENTWISE = TOLERANCES["scan"][torch.bfloat16], TOLERANCES["elementwise"][torch.bfloat16]
-DRAFTS, EPS = 3, 1e-5
+DRAFTS, EPS, START = 3, 1e-5, 37
 
 Function = Callable[..., Any]
 
@@ -98,11 +102,14 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     )  # fmt: skip
 
 
-def _rope_reference(q: Tensor, *rest: Any) -> Tensor:
-    *cache, rope, norm, scales = rest
-    rotated = torch.empty_like(q)
-    attention_reference.rope_and_store(q, *cache, *rope, *norm, rotated, scales)  # type: ignore[call-arg]
+def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: KVPages, batch: PagedBatch, *rest: Any) -> Tensor:
+    rotated, ((frequencies, interleaved), (gains, eps)) = torch.empty_like(q), rest
+    attention_reference.rope_and_store(q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated)
     return rotated
+
+
+def _attention_reference(q: Tensor, cache: KVPages, batch: PagedBatch, scale: float, decoding: bool) -> Tensor:
+    return attention_reference.attention(q, *cache, *batch, scale, decoding, 0, None, q.shape[3])
 
 
 def _by_token(function: Function) -> Function:
@@ -111,24 +118,28 @@ def _by_token(function: Function) -> Function:
 
 
 def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
-    start, size = 37, sizes.head_dim
-    keys, values = (inputs.halves(2, sizes.kv_heads, start + length, size) for _ in range(2))
+    size, pages = sizes.head_dim, ceil_div(START + length, PAGE_SIZE)
+    tables = inputs.ints([[-1] * pages, list(range(pages, 0, -1))]).int()
+    keys = inputs.halves(pages + 1, sizes.kv_heads, PAGE_SIZE, size)
+    values = inputs.halves(pages + 1, sizes.kv_heads, PAGE_SIZE, size)
     q, k, v = (inputs.halves(1, length, heads, size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
     rope_and_norm = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)
     (key_codes, key_scales), (value_codes, value_scales) = map(attention_reference.quantize, (keys, values))
+    values, value_codes = (x.unflatten(2, (-1, VALUE_TOKENS)).mT.contiguous() for x in (values, value_codes))
     caches = {
-        f"heads of {size}": (keys, values, None),
-        f"q8_0 heads of {size}": (key_codes, value_codes, torch.stack([key_scales, value_scales], 3)),
+        f"heads of {size}": KVPages(keys, values),
+        f"q8_0 heads of {size}": KVPages(key_codes, value_codes, torch.stack([key_scales, value_scales], 3)),
     }
-    for name, (*cache, scales) in caches.items():
-        kernel, reference = (f if scales is None else _by_token(f) for f in (attention, attention_reference.attention))
-        for label, queries, first, decoding in ("prefill", q, start, False), ("decoding", q[:, :4], length, True):
-            slots_and_starts = inputs.ints([1]), inputs.ints([first])
-            args: tuple[Any, ...] = queries, *cache, *slots_and_starts, size**-0.5, decoding, None, scales
+    prefill = PagedBatch(tables, inputs.ints([1]), inputs.ints([START]), inputs.ints([0, length]))
+    step = PagedBatch(tables, inputs.ints([1]), inputs.ints([length]))
+    for name, cache in caches.items():
+        kernel, reference = (f if cache.scales is None else _by_token(f) for f in (attention, _attention_reference))
+        for label, queries, batch in ("prefill", q, prefill), ("decoding", q[:, :4], step):
+            args: tuple[Any, ...] = queries, cache, batch, size**-0.5, batch is step
             yield Case(f"attention {label}, {name}", "attention", ELEMENTWISE, kernel, reference, args)
-        args = q, k, v, *cache, inputs.ints([1]), inputs.ints([start]), *rope_and_norm, scales
+        args = q, k, v, cache, prefill, *rope_and_norm
         # A scale may rightly round the other way, which is a whole ulp of bf16 in a row of only a few.
-        per_row = scales is None
+        per_row = cache.scales is None
         yield Case(f"rope_and_store, {name}", "layer", ELEMENTWISE, rope_and_store, _rope_reference, args, per_row)
 
 
@@ -173,9 +184,16 @@ def _sampling(inputs: Inputs, sizes: Preset) -> Iterator[Case]:
     yield Case("verify_drafts greedy", "sampling", 0, verify, verify_reference.verify_drafts, args)
     sampled = logits, drafts, logits[:, :DRAFTS] / 2, settings, inputs.ints([5, 6]), inputs.ints([0, 9]), True, False
     yield Case("verify_drafts sampled", "sampling", 0, verify, verify_reference.verify_drafts, sampled)
-    runs, stops = inputs.ints([[1, 2, 3], [4, -1, -1]]), inputs.ints(range(5)) == 2
+    slots, seen = inputs.ints([1, 0]), inputs.choices(6, 2, sizes.vocabulary).int()
+    settings = torch.tensor([[1.0, 0, 1, 0, 1.5, 0.5, 0.25, 0]] * 2, device=inputs.device)
+    masks = seen.new_zeros(*logits.shape[:2], ceil_div(sizes.vocabulary, 32))
+    args = logits, drafts, slots, settings, seen, inputs.floats(*seen.shape), masks
+    tolerance = TOLERANCES["elementwise"][torch.float32]
+    yield Case("process_logits", "sampling", tolerance, process_logits, verify_reference.process_logits, args)
+    runs, stops = inputs.ints([[1, 2, 3], [4, 4, -1]]), inputs.ints([list(range(5))] * 2) == 2
     kept, latest, counts = runs.new_zeros(2, MAX_STEP_TOKENS), runs.new_zeros(2), runs.new_zeros(2)
-    commit = runs, stops, inputs.ints([3, 4]), inputs.ints([9, 9]), kept, latest, counts
+    progress = inputs.ints([3, 4]), inputs.ints([2, 3]), inputs.ints([9, 9])
+    commit = runs, slots, stops, seen[:, :5].contiguous(), *progress, kept, latest, counts
     yield Case("commit_tokens", "sampling", 0, commit_tokens, verify_reference.commit_tokens, commit)
 
 

@@ -19,7 +19,6 @@ from tritonkern.nets.decoder import Decoder
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.compiling import variant
 from tritonkern.runtime.device import DeviceProps
-from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.runtime.intercepting import Op, intercepting
 from tritonkern.runtime.internals import source_key
@@ -30,8 +29,6 @@ from tritonkern.runtime.writing import cache_folder
 
 VERDICTS = StoredFormat("tritonkern self-test file", 1, "delete it")
 DRIVER_VERSIONS = [Path("/sys/module", name, "version") for name in ("amdgpu", "nvidia")]
-# Twice the 2 GiB from which a tensor has its own variant on AMD, so that one pass of `logits` reaches that.
-MOST_LOGIT_BYTES = 1 << 32
 
 
 def _digest(*parts: object) -> str:
@@ -123,8 +120,7 @@ def check_kernels(decoder: Decoder, plan: Plan, launches: dict[DeviceProps, list
     checker = _Checker(verdicts)
     try:
         with intercepting(checker):
-            logit_bytes = min(MOST_LOGIT_BYTES, free_bytes(plan.device) // 4)
-            run_every_variant(decoder, replace(plan, graphs=False), launches.keys(), logit_bytes)
+            run_every_variant(decoder, replace(plan, graphs=False))
         for props, model in models.items():
             if not checker.undecided:
                 verdicts[props].passed.add(model)

@@ -15,7 +15,9 @@ from tritonkern.quant.layout import PANEL
 from tritonkern.quant.packing import unpack
 from tritonkern.ref import attention, quant
 from tritonkern.ref.accuracy import Q8_0_ERROR, TOLERANCES, relative_error
+from tritonkern.ref.attention import KVPages
 from tritonkern.ref.formats import format_of
+from tritonkern.ref.verify import FORBIDDEN
 from tritonkern.runtime.intercepting import Op
 
 Arguments = dict[str, Any]
@@ -32,6 +34,8 @@ STATES = {"initial_state", "states"}
 SAMPLE, MOST_TOKENS = 256, 1024
 # Enough keys that a decoding program of attention takes several blocks.
 DECODING_START, PREFILL_START = 4200, 37
+# A row of the sampler's settings with every filter, every penalty and a grammar.
+SETTINGS = 1, 40, 0.9, 0.01, 1.5, 0.5, 0.25, 1
 # The limit is this many times the loosest promise of any op, and for a single row ROW_MARGIN times more.
 MARGIN, ROW_MARGIN = 2, 5
 
@@ -96,7 +100,7 @@ class Comparison:
         parameters = self.op.parameters
         if parameters[0] == "values":
             return self.row_writer
-        if "cu_seqlens" in parameters:
+        if "initial_state" in parameters:
             return self.scan
         return self.step if "record" in parameters else getattr(self, self.op.name, self.whole)
 
@@ -129,20 +133,23 @@ class Comparison:
         yield from ((self.args[name][tokens], wide[name]) for name in self.op.mutates[2:])
 
     def scan(self) -> Pairs:
+        """The first sequence has every token."""
         tokens = slice(None), slice(MOST_TOKENS)
         (out, state), expected = self._run(cu_seqlens=self._whole_sequence()), _wide(self.args, tokens)
-        expected_out, expected_state = self.op.reference(*(expected | {"cu_seqlens": None}).values())
+        alone = {"cu_seqlens": None, "initial_state": expected["initial_state"][:1]}
+        expected_out, expected_state = self.op.reference(*(expected | alone).values())
         yield out[tokens], expected_out
         if out.shape[1] <= MOST_TOKENS:
-            yield state, expected_state
+            yield state[:1], expected_state
 
     def _whole_sequence(self) -> Tensor | None:
         bounds, length = self.args["cu_seqlens"], next(iter(self.args.values())).shape[1]
-        return None if bounds is None else bounds.new_tensor([0, length])
+        return None if bounds is None else bounds.new_tensor([0] + [length] * (len(bounds) - 1))
 
     def step(self) -> Pairs:
         """A speculative step, and then a plain one that accepts it. Only the slots in use are widened."""
-        slots, states, record = (self.args[name] for name in ("slots", "states", "record"))
+        slots = self.args["slots"] = torch.arange(len(self.args["slots"]), device=self.device)
+        states, record = self.args["states"], self.args["record"]
         wide = _wide(self.args | {"states": states[slots], "record": record[slots], "slots": None})
         count = min(list(self.args.values())[1].shape[1], record.shape[-2])
         for speculative, tokens, accepted in (True, slice(count), 0), (False, slice(None), count):
@@ -200,44 +207,63 @@ class Comparison:
     def verify_drafts(self) -> Pairs:
         logits, settings = self.args["target_logits"], self.args["settings"]
         self.args["draft_tokens"].copy_(logits.mul_(4)[:, :-1].argmax(2))
-        self.args["settings"] = settings.new_tensor([1, 40, 0.9, 0.01])
+        self.args["settings"] = settings.new_tensor(SETTINGS).repeat(len(settings), 1)
         return self.whole()
 
-    def _move_starts(self, start: int) -> tuple[Tensor, slice]:
-        """Put the new tokens at `start`, or as near as the cache allows. Returns the slots, and the positions used."""
-        length, capacity = self.args["q"].shape[1], self.args["keys"].shape[2]
+    def process_logits(self) -> Pairs:
+        """Forbidden tokens are compared apart, since their logits would hide every other error."""
+        args, (batch, _, vocabulary) = self.args, self.args["logits"].shape
+        args["settings"] = args["settings"].new_tensor(SETTINGS).repeat(batch, 1)
+        args["slots"] = torch.arange(batch, device=self.device)
+        for name in "logits", "bias":
+            args[name] = torch.randn(args[name].shape, generator=self.generator, device=self.device)
+        for name, count in ("seen", 6), ("masks", 1 << 31):
+            args[name] = self._integers(count, *args[name].shape).int()
+        args["drafts"].copy_(self._integers(vocabulary, *args["drafts"].shape))
+        out, expected = self._run(), self.op.reference(*_wide(args).values())
+        yield out == FORBIDDEN, expected == FORBIDDEN
+        yield out.where(out != FORBIDDEN, 0), expected.where(expected != FORBIDDEN, 0)
+
+    def commit_tokens(self) -> Pairs:
+        """On copies, which leave the padding rows as they are."""
+        args, rows = self.args, len(self.args["slots"])
+        args["tokens"] = self._integers(min(args["stops"].shape[1], 3), *args["tokens"].shape)
+        args["slots"], args["limits"] = torch.arange(rows, device=self.device), torch.full_like(args["limits"], 4)
+        args |= {name: args[name].clone() for name in ("seen", "positions", "lengths", "counts")}
+        return self.whole()
+
+    def _place_tokens(self, start: int) -> tuple[KVPages, Tensor, slice]:
+        """Put the new tokens at `start`, or as near as the pool allows, in pages that the sequences do not share.
+
+        The first sequence gets as many as it can use, the last pages first. Returns its table and its positions.
+        """
+        args, cache = self.args, KVPages(*(self.args[name] for name in KVPages._fields))
+        (pages, _, page_size, _), length = cache.keys.shape, args["q"].shape[1]
+        table = args["tables"].fill_(-1)[0, :pages]
+        table.copy_(torch.arange(pages - 1, pages - 1 - len(table), -1))
+        capacity = len(table) * page_size
         start = max(min(start, capacity - length), 0)
-        self.args["starts"] = torch.full_like(self.args["starts"], start)
-        return self.args["slots"], slice(start, min(start + length, start + MOST_TOKENS, capacity))
+        args["slots"] = torch.arange(len(args["slots"]), device=self.device)
+        args["starts"], args["cu_seqlens"] = torch.full_like(args["starts"], start), self._whole_sequence()
+        return cache, table, slice(start, min(start + length, start + MOST_TOKENS, capacity))
 
     def rope_and_store(self) -> Pairs:
-        args, (slots, positions) = self.args, self._move_starts(PREFILL_START)
-        tokens = slice(None), slice(positions.stop - positions.start)
-        shape = len(slots), args["keys"].shape[1], positions.stop, args["keys"].shape[3]
-        cache = {name: torch.zeros(shape, device=self.device) for name in ("keys", "values")}
-        turned = None if args["turned_q"] is None else args["turned_q"][tokens]
-        own = {"slots": torch.arange(len(slots), device=self.device), "scales": None, "turned_q": turned}
-        wide = _wide(args | cache | own, tokens)
+        args, (cache, table, positions) = self.args, self._place_tokens(PREFILL_START)
+        tokens = 0, slice(positions.stop - positions.start)
         self._run()
-        self.op.reference(*wide.values())
-        stored = attention.read_cache(args["keys"], args["values"], args["scales"], (slots, slice(None), positions))
-        yield from zip(stored, (wide[name][:, :, positions] for name in cache), strict=True)
-        if turned is not None:
-            yield turned, wide["turned_q"]
+        q, k, v = (args[name][tokens][None].double() for name in "qkv")
+        rope = args["frequencies"], args["interleaved"]
+        q, k = attention.norm_and_rotate(q, k, args["starts"][:1], *rope, args["gains"], args["eps"])
+        for stored, expected in zip(cache.read(table, positions.stop, positions.start), (k, v), strict=True):
+            yield stored.transpose(0, 1)[None], expected
+        if args["rotated_q"] is not None:
+            yield args["rotated_q"][tokens][None], q
 
     def attention(self) -> Pairs:
-        """Only the first sequence is compared, since the cache of a large batch would not fit in float64."""
         args = self.args
-        slots, positions = self._move_starts(DECODING_START if args["decoding"] else PREFILL_START)
-        used = int(slots[0]), slice(None), slice(positions.stop)
-        for which, cache in enumerate(args[name][used] for name in ("keys", "values")):
-            values = torch.randn(cache.shape, generator=self.generator, device=self.device)
-            if args["scales"] is not None:
-                values, args["scales"][used][:, :, which] = attention.quantize(values)
-            cache.copy_(values)
-        if args["lengths"] is not None:
-            args["lengths"] = torch.full_like(args["lengths"], args["q"].shape[1])
-        tokens = slice(1), slice(positions.stop - positions.start)
-        first = {name: None if args[name] is None else args[name][used][None] for name in ("keys", "values", "scales")}
-        first |= {"slots": slots.new_zeros(1), "starts": args["starts"][:1], "lengths": None}
-        yield self._run()[tokens], self.op.reference(*_wide(args | first, tokens).values())
+        cache, table, positions = self._place_tokens(DECODING_START if args["decoding"] else PREFILL_START)
+        shape = 2, positions.stop, cache.keys.shape[1], cache.keys.shape[3]
+        cache.write(table, 0, *torch.randn(shape, generator=self.generator, device=self.device))
+        tokens, stored = (0, slice(positions.stop - positions.start)), cache.read(table, positions.stop)
+        softmax = args["scale"], args["window"], args["sinks"]
+        yield self._run()[tokens][None], attention.causal_attention(args["q"][tokens].double(), *stored, *softmax)[None]

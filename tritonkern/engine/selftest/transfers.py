@@ -8,12 +8,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tritonkern.engine.decode_step import DecodeSteps, Drafter
+from tritonkern.engine.decode_step import Drafter
+from tritonkern.engine.engine import Engine
 from tritonkern.engine.pipeline import DeviceStream, send
 from tritonkern.engine.plan import Plan
+from tritonkern.engine.request import MAX_LOGPROBS, Request
 from tritonkern.runtime.capture import capturing
 from tritonkern.runtime.errors import DeviceError
-from tritonkern.sampling.settings import Sampling
 
 # In int32. Drivers copy small and large buffers with different engines.
 PATTERN_SIZES = (2, 1 << 14, 1 << 21)
@@ -94,36 +95,31 @@ def check_transfers(plan: Plan) -> Plan:
     return plan
 
 
-def _short_reply(steps: DecodeSteps) -> list[Tensor]:
-    """The logits and tokens of a prompt, of a step with drafts and of one without."""
-    runner, context = steps.runner, steps.runner.plan.context
-    prompt = torch.arange(min(PROMPT_TOKENS, context), device=runner.plan.device) % runner.decoder.vocabulary
-    runner.clear()
-    steps.begin(Sampling(), ())
-    results = [runner.prefill(prompt)]
-    steps.start(0, results[0], context - len(prompt) + 1, steps.positions[0])
-    for drafts in steps.policy.longest(1), 0:
-        results += steps.run(1, drafts, Drafter())[:, 1].clone(), steps.logits(1, 0).clone()
-    steps.begin(Sampling(), ())
-    runner.clear()
-    return results
+def _short_replies(engine: Engine) -> str:
+    """The tokens and log-probabilities of a reply with drafts and of one without, to the last bit."""
+    plan, outputs = engine.plan, []
+    prompt = [token % engine.decoder.vocabulary for token in range(min(PROMPT_TOKENS, plan.context))]
+    for drafts in plan.drafting.drafts, 0:
+        engine.add(Request(prompt, 3, logprobs=MAX_LOGPROBS, drafter=Drafter(), draft_length=drafts))
+        while engine.busy:
+            outputs += engine.step()
+    return repr([logprob for output in outputs for logprob in output.logprobs])
 
 
-def check_model_graphs(steps: DecodeSteps) -> None:
+def check_model_graphs(engine: Engine) -> None:
     """Turns the model's graphs off if their replay differs from a plain run."""
-    runner = steps.runner
-    if not (graphs := runner.all_graphs()):
+    if not (graphs := engine.runner.all_graphs()):
         return
-    replayed = _short_reply(steps)
+    replayed = _short_replies(engine)
     for each in graphs:
         each.enabled = False
-    if same_bits(plain := _short_reply(steps), replayed):
+    if (plain := _short_replies(engine)) == replayed:
         for each in graphs:
             each.enabled = True
-    elif same_bits(plain, _short_reply(steps)):
-        _warn_of_graphs(runner.plan.device)
+    elif plain == _short_replies(engine):
+        _warn_of_graphs(engine.plan.device)
     else:
         raise DeviceError(
-            f"on {runner.plan.device} the same request gives different logits each time: "
+            f"on {engine.plan.device} the same request gives different logits each time: "
             "run `tritonkern check`, and try another release of Triton or ROCm"
         )

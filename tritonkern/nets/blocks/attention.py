@@ -14,8 +14,7 @@ from tritonkern.nets.batch import ForwardBatch
 from tritonkern.nets.hparams import Hparams
 from tritonkern.nets.projection import read_projection
 from tritonkern.nets.reader import Reader
-from tritonkern.ref.attention import Q8_0_BLOCK
-from tritonkern.runtime.launch import ceil_div
+from tritonkern.ref.attention import KVPages
 
 
 def head_size(hparams: Hparams) -> int:
@@ -81,23 +80,17 @@ class Attention:
         return torch.cat([rows[:paired].unflatten(0, (self.heads, 2, -1)).transpose(0, 1).flatten(0, 2), rows[paired:]])
 
     def new_state(self, shape: CacheShape) -> KVCache:
-        rows = shape.slots, self.kv_heads, shape.capacity
-        keys = torch.empty(*rows, self.head_dim, dtype=torch.int8 if self.quantized else self.dtype, device=self.device)
-        groups = ceil_div(self.head_dim, Q8_0_BLOCK)
-        scales = keys.new_empty(*rows, 2, groups, dtype=self.dtype) if self.quantized else None
-        return KVCache(keys, torch.empty_like(keys), scales)
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        return KVCache(KVPages.empty(shape.pages, self.kv_heads, shape.page_size, self.head_dim, like, self.quantized))
 
     def store(self, x: Rows, state: Any, batch: ForwardBatch) -> tuple[Tensor, ...]:
         """Cache the keys and values. Returns the queries, and their gate if there is one."""
         q, *gate, k, v = self.in_proj(x)
         q, k, v = (batch.by_sequence(part, -1, self.head_dim) for part in (q, k, v))
-        cached = state.keys, state.values, batch.slots, batch.starts
-        return rope_and_store(q, k, v, *cached, self.rope, self.norm, state.scales), *gate
+        return rope_and_store(q, k, v, state.pages, batch.paged(state), self.rope, self.norm), *gate
 
     def __call__(self, x: Rows, state: KVCache, batch: ForwardBatch) -> tuple[Tensor, ...]:
         q, *gate = self.store(x, state, batch)
-        lengths = None if batch.bounds is None else batch.bounds[1:]
-        cached = state.keys, state.values, batch.slots, batch.starts
-        out = attention(q, *cached, self.scale, batch.decoding, lengths, state.scales)
+        out = attention(q, state.pages, batch.paged(state), self.scale, batch.decoding)
         out = out.view(-1, self.heads * self.head_dim)
         return self.out_proj(ffn_activation(out, gate[0], "sigmoid") if gate else out)

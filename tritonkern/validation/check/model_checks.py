@@ -119,7 +119,7 @@ class ModelChecks:
         return check_placement(partial(self.model.logits, self.tokens), *self.model.devices)
 
     def _blocks(self) -> Iterator[Result]:
-        for each in check_blocks(self.model.runner.decoder, [CHECKED_TOKENS]):
+        for each in check_blocks(self.model.engine.decoder, [CHECKED_TOKENS]):
             yield at_most(f"block {each.block} ({each.kind})", each.error, each.tolerance)
 
     def _logits(self) -> Iterator[Result]:

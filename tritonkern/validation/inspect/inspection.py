@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from tritonkern.cache.states import PAGE_SIZE
 from tritonkern.engine.memory import MemoryEstimate
 from tritonkern.engine.plan import Drafting, Plan, StagePlan
-from tritonkern.engine.planner import FIRST_TOKENS
 from tritonkern.engine.warmup import model_launches
 from tritonkern.files.model_file import ModelFile
 from tritonkern.mmq.kernel import matmul_kernel, stream_k_matmul_kernel
@@ -17,7 +17,7 @@ from tritonkern.nets.reader import Reader
 from tritonkern.ref.formats import format_of
 from tritonkern.runtime.compiling import compile_launch, precompile, variant
 from tritonkern.runtime.device import DeviceProps
-from tritonkern.runtime.launch import Launch
+from tritonkern.runtime.launch import Launch, ceil_div
 from tritonkern.validation.cases import REAL
 from tritonkern.validation.check.op_checks import all_cases
 from tritonkern.validation.inspect.machine_code import RATES, SIMDS, Code, read_code
@@ -68,7 +68,7 @@ def model_samples(file: ModelFile, props: DeviceProps) -> Iterator[Sample]:
     reader = Reader(file, torch.device("meta"), torch.bfloat16)
     context = reader.hparams.count("context_length")
     stages = [StagePlan(reader.device, range(0), 1 << 60, MemoryEstimate(scratch=1), 0)]
-    plan = Plan(stages, build_decoder(reader), [], Drafting("not inspected"), 1, context, min(context, FIRST_TOKENS))
+    plan = Plan(stages, build_decoder(reader), [], Drafting("not inspected"), 1, context, ceil_div(context, PAGE_SIZE))
     for launch in model_launches(plan, props):
         label = file.name
         if launch.kernel in GEMM_KERNELS:
