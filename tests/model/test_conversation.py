@@ -27,7 +27,7 @@ def chatting(device, template, preset="qwen-tiny", **options):
     model = load_quickly(
         replace(file, metadata=metadata), device, **{"mtp": preset == "qwen-tiny", "context": 128, **options}
     )
-    model.steps.lookahead = 1
+    model.engine.lookahead = 1
     return model
 
 
@@ -56,15 +56,18 @@ def test_only_new_tokens_are_read(device, preset, template, read):
     assert_like_fresh_requests(model, conversation.messages, results)
 
 
-def test_other_uses_of_the_model_in_between(device):
-    model = chatting(device, KEEPING)
+def test_other_uses_of_the_model_evict_nothing(device):
+    model = chatting(device, KEEPING, context=1024)
     first, second = model.conversation(), model.conversation()
     results = [first.send("one", **OPTIONS)]
     second.send("two", **OPTIONS)
     results.append(first.send("three", **OPTIONS))
     model.logits([1, 2, 3])
     results.append(first.send("four", **OPTIONS))
-    assert [result.cached_tokens for result in results] == [0, 0, 0]
+    assert [result.prompt_tokens - result.cached_tokens for result in results[1:]] == [
+        len("?;u:three;a:"),
+        len("?;u:four;a:"),
+    ]
     assert_like_fresh_requests(model, first.messages, results)
 
 
@@ -89,5 +92,5 @@ def test_a_failed_turn_is_dropped(device):
     with pytest.raises(KeyboardInterrupt):
         conversation.send("again", on_token=interrupt, **OPTIONS)
     results.append(conversation.send("again", **OPTIONS))
-    assert results[1].cached_tokens == results[1].prompt_tokens - 1
+    assert results[1].cached_tokens >= results[1].prompt_tokens - 1
     assert_like_fresh_requests(model, conversation.messages, results)

@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf.vocab import bytes_to_unicode
 
 from tests.models import MODELS, TOKENS, edited, load_quickly, smallest_qwen
+from tritonkern.model.rounds import Drafter
 from tritonkern.ref.quant import dequantize
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError, UnsupportedError
 from tritonkern.synthetic.model import write_gguf
@@ -126,7 +127,7 @@ def test_a_wrong_type_is_named(model):
         "min_p": ["0"],
         "seed": ["1", 1.5],
         "draft_length": ["2"],
-        "drafter": [None],
+        "drafter": [Drafter],
         "on_token": ["print"],
     }
     for name, values in wrong.items():

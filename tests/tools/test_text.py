@@ -1,6 +1,7 @@
 """What users type and pipe in, and what their terminal is sent."""
 
 import io
+import math
 import os
 import subprocess
 import sys
@@ -10,9 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.families import family_model
 from tests.models import resized
+from tests.scripted import scripted_model, vocabulary
 from tritonkern.runtime.errors import DeviceError
+from tritonkern.sampling import Sampling
 from tritonkern.synthetic.model import write_gguf
+from tritonkern.tools import chat, generate
 from tritonkern.tools.cli import main, run_program
 from tritonkern.tools.prompts import read_prompt
 from tritonkern.validation.check.report import PASS, Report, Result
@@ -126,3 +131,41 @@ def warn_and_fail(arguments):
 def test_a_warning_and_an_error_are_one_line_each(capsys):
     assert run_program("name", f"{__name__}:warn_and_fail", []) == 1
     assert capsys.readouterr().err == "name: warning: first second\nname: a\\x1b[2J b\n"
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Makes `generate` and `chat` load a scripted model."""
+
+    def use(model):
+        for command in generate, chat:
+            monkeypatch.setattr(command, "load", lambda **_: model)
+        return model.engine.added
+
+    return use
+
+
+def test_chat_samples_as_the_file_recommends_unless_a_flag_says_otherwise(run, scripted):
+    keys = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.25}
+    requests = scripted(scripted_model("a", vocabulary() | keys))
+    for arguments in ["chat"], ["chat", "--temp", 0, "--repeat-penalty", 1], ["generate"]:
+        assert run(*arguments, "model.gguf", stdin=b"hi\n")[:2] == (0, "a\n")
+    expected = [Sampling(0.5, 20, repetition_penalty=1.25), Sampling(0, 20), Sampling()]
+    assert [request.sampling for request in requests] == expected
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_the_flags_of_the_controls(run, scripted, tmp_path, command):
+    def reply(*flags):
+        return run(command, "model.gguf", *flags, stdin=b"hi\n")
+
+    requests = scripted(model := family_model("[1]x;y", thinking="prompt opens"))
+    assert reply("-r", ";", "--stop", "z", "-l", "7+1.5", "-l", "8-inf", "--presence-penalty", 2)[1] == "[1]x\n"
+    assert requests[0].sampling == Sampling(presence_penalty=2, logit_bias={7: 1.5, 8: -math.inf})
+    (schema := tmp_path / "schema").write_bytes(b'\xef\xbb\xbf{"type": "array"}\r\n')
+    (grammar := tmp_path / "grammar").write_bytes(b'root ::= "[" n "]"\r\nn ::= [0-9]\r\n')
+    for flags in ["-j", "{}"], ["-jf", schema], ["--grammar", 'start: "[1]"'], ["--grammar-file", grammar]:
+        assert reply("--reasoning", "off", *flags)[1] == "[1]\n"
+    assert " 9 tokens" in reply("--chat-template-kwargs", '{"enable_thinking": false}', "--ignore-eos", "-n", 9)[2]
+    assert model.tokenizer.decode(requests[-1].prompt).endswith("</think>\n\n")
+    assert "--json-schema is not JSON" in reply("-j", "{")[2]

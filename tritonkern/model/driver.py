@@ -4,12 +4,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tritonkern.engine.engine import Engine
 from tritonkern.engine.request import Output, Request
-
-if TYPE_CHECKING:
-    from tritonkern.engine.engine import Engine
 
 # A call's outputs, each with the time of its arrival.
 Inbox = deque[tuple[Output, float]]
@@ -26,7 +24,7 @@ class Driver:
     may abort a dropped stream at any point of any thread.
     """
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine, self._engine_lock = engine, threading.Lock()
         self._released = threading.Condition(threading.RLock())
         self._orders: deque[tuple[Callable[[Request], None], Request]] = deque()

@@ -3,17 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import fields, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritonkern.engine.memory import gibibytes
-from tritonkern.engine.plan import MICRO_BATCHES
+from tritonkern.engine.engine import Engine
 from tritonkern.engine.request import Request
+from tritonkern.engine.runner import LOGIT_ROWS
 from tritonkern.model.conversation import Conversation
 from tritonkern.model.driver import Driver, Inbox
 from tritonkern.model.options import Options, recommended_sampling
@@ -21,6 +22,7 @@ from tritonkern.model.reply import Reply
 from tritonkern.model.results import Generation, Piece
 from tritonkern.model.streaming import Stream
 from tritonkern.runtime.checks import as_token_ids
+from tritonkern.runtime.copies import on_default_streams
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
 from tritonkern.sampling.settings import Sampling, request_seed
@@ -32,13 +34,8 @@ from tritonkern.text.replies.grammar import Demands, reply_grammar
 from tritonkern.text.replies.parser import ReplyParser
 from tritonkern.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from tritonkern.engine.engine import Engine
-
 TokenIds = Sequence[int] | Tensor
 Prompt = TokenIds | str | Sequence[Message]
-# The cache outlives a call, and a tensor made in a caller's inference mode could not be updated outside it.
-plain_tensors = torch.inference_mode(False)
 
 
 def _check_callback(on_token: object) -> None:
@@ -53,7 +50,7 @@ class Model:
     stage, and `device` is the last of them. `recommended_sampling` has the keywords of `generate` that the file gives.
     """
 
-    def __init__(self, name: str, engine: "Engine", tokenizer: Tokenizer | None, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, engine: Engine, tokenizer: Tokenizer | None, metadata: Mapping[str, Any]) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
         self.device, self.devices, self.context = engine.plan.device, engine.plan.devices, engine.plan.context
         self.vocabulary, self.recommended_sampling = engine.decoder.vocabulary, recommended_sampling(metadata)
@@ -117,7 +114,6 @@ class Model:
         """`variables`, such as `enable_thinking=False` or `tools`, go to the chat template."""
         return Conversation(self, system, variables)
 
-    @plain_tensors
     def logits(self, token_ids: TokenIds) -> Tensor:
         """float32 [T, vocabulary] on the model's device: row t predicts the token after token t."""
 
@@ -129,20 +125,18 @@ class Model:
         if not (count := len(request.prompt)):
             return torch.empty((0, self.vocabulary), dtype=torch.float32, device=self.device)
         self.engine.check(request)
-        # One micro-batch's logits are held twice.
-        needed = 4 * (count + min(count, MICRO_BATCHES[-1])) * self.vocabulary
+        # The rows that the engine computes at once are held twice.
+        needed = 4 * (count + min(count, LOGIT_ROWS[-1])) * self.vocabulary
         if needed > (free := free_bytes(self.device)):
             raise TooLargeError(
                 f"the logits of {count:,} tokens need {gibibytes(needed)}, but {gibibytes(free)} are free"
             )
-        # The engine writes on the device's default stream, which may not be the caller's.
-        writing = torch.cuda.default_stream(self.device) if self.device.type == "cuda" else None
-        with torch.cuda.stream(writing) if writing is not None else nullcontext():
+        with on_default_streams([self.device]):
             logits = torch.empty((count, self.vocabulary), dtype=torch.float32, device=self.device)
         deque(self._run([Reply(request, time.perf_counter())]), maxlen=0)
-        if writing is not None and (reading := torch.cuda.current_stream(self.device)) != writing:
-            reading.wait_stream(writing)
-            logits.record_stream(reading)
+        # The request has ended, so the device has written them. The allocator must know that another stream reads them.
+        if logits.is_cuda:
+            logits.record_stream(torch.cuda.current_stream(self.device))
         return logits
 
     def prepare(self, prompt: Prompt, options: Options, index: int = 0) -> Reply:

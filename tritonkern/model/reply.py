@@ -40,8 +40,9 @@ class Reply:
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
         self._stop_string: str | None = None
-        self._sampled = self._drafted = self._accepted = self._cached = 0
-        self._first_time = self._last_time = began
+        self._later_tokens = self._drafted = self._accepted = self._cached = 0
+        self._first_time: float | None = None
+        self._seconds = 0.0
 
     @property
     def done(self) -> bool:
@@ -87,8 +88,10 @@ class Reply:
         self._accepted += output.accepted
         self._cached = output.cached_tokens or self._cached
         if sampled := len(output.tokens) + (output.stop_token is not None):
-            self._first_time = self._first_time if self._sampled else arrival
-            self._sampled, self._last_time = self._sampled + sampled, arrival
+            if self._first_time is None:
+                self._first_time = arrival
+            else:
+                self._later_tokens, self._seconds = self._later_tokens + sampled, arrival - self._first_time
 
     def _before_stop(self, text: str) -> str:
         if self._stops:
@@ -113,14 +116,13 @@ class Reply:
 
     def _finish(self, piece: Piece, reason: str) -> Piece:
         self._release(piece, reason)
-        seconds = self._last_time - self._first_time
         piece.result = self._result = Generation(
             tokens=self._tokens,
             text="".join(self._text) if self._decoder else None,
             finish_reason=reason,
             prompt_tokens=len(self.request.prompt),
-            time_to_first_token=self._first_time - self.began if self._sampled else None,
-            tokens_per_second=(self._sampled - 1) / seconds if seconds else None,
+            time_to_first_token=None if self._first_time is None else self._first_time - self.began,
+            tokens_per_second=self._later_tokens / self._seconds if self._seconds else None,
             drafts_made=self._drafted,
             drafts_accepted=self._accepted,
             cached_tokens=self._cached,
