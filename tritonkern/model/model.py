@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonkern.engine.memory import gibibytes
 from tritonkern.engine.engine import Engine
+from tritonkern.engine.memory import gibibytes
 from tritonkern.engine.request import Request
 from tritonkern.engine.runner import LOGIT_ROWS
 from tritonkern.model.conversation import Conversation

@@ -53,18 +53,21 @@ class GrammarConstraint:
 
     def fill_masks(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
         mask: np.ndarray | None = self._mask
-        masks[0], self._ahead = mask, deque()
-        for row, draft in enumerate(map(int, drafts), 1):
-            if mask is None or not 0 <= draft < self._vocabulary:
-                break
-            if not (mask[draft // 32] & self._others[draft // 32]) >> draft % 32 & 1:
-                break
-            self._matcher.consume_token(draft)
-            self._ahead.append((draft, mask := self._next_mask()))
-            # At a dead end, `advance` ends the reply before this row's token counts. It must only not be empty.
-            masks[row] = self._others if mask is None else mask
-        if self._ahead:
-            self._matcher.rollback(len(self._ahead))
+        masks[0], self._ahead, consumed = mask, deque(), 0
+        try:
+            for draft in map(int, drafts):
+                if mask is None or not 0 <= draft < self._vocabulary:
+                    break
+                if not (mask[draft // 32] & self._others[draft // 32]) >> draft % 32 & 1:
+                    break
+                consumed += 1
+                self._matcher.consume_token(draft)
+                self._ahead.append((draft, mask := self._next_mask()))
+                # At a dead end, `advance` ends the reply before this row's token counts. It must only not be empty.
+                masks[consumed] = self._others if mask is None else mask
+        finally:  # the request outlives another call's KeyboardInterrupt
+            if consumed:
+                self._matcher.rollback(consumed)
 
     def advance(self, token: int) -> bool:
         if not self._matcher.consume_token(token):
