@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from tritonkern.engine.engine import Engine
 from tritonkern.files.model_file import ModelFile, TensorInfo
 from tritonkern.model.loading import load
+from tritonkern.model.model import Model
 from tritonkern.nets.blocks.feed_forward import Mixture
 from tritonkern.ref.accuracy import TOLERANCES
 from tritonkern.synthetic.model import synthetic_model
@@ -111,13 +113,20 @@ def load_quickly(file, device, **options):
         return load(file, device, **options)
 
 
+def replanned(model, **changes):
+    """The same weights in an engine with another plan. It runs a step ahead on the CPU too."""
+    engine = Engine(model.engine.decoder, replace(model.engine.plan, **changes))
+    engine.lookahead = 1
+    return Model(model.name, engine, model.tokenizer, {})
+
+
 def assert_logits_agree(out, expected, model):
     """In 16 bits the median row is held to the tolerance, and the worst to the allowance that a block's token has.
 
     Experts that nearly tie may swap there and spoil a few rows, so a model with experts has no limit for its worst.
     """
     errors = (out.cpu() - expected.cpu()).norm(dim=-1) / expected.cpu().norm(dim=-1)
-    decoder = model.runner.decoder
+    decoder = model.engine.decoder
     tolerance, is_16_bit = TOLERANCES["block"][decoder.dtype], decoder.dtype != torch.float32
     assert errors.isfinite().all()
     assert errors.median() < tolerance, errors.median()

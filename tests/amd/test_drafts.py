@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.models import TOKENS, load_quickly, smallest_nemotron, smallest_qwen
+from tritonkern.timing.teacher_forcing import TeacherForcing
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
 pytestmark = pytest.mark.emulated
@@ -13,16 +14,17 @@ PROMPT = [token % 300 for token in TOKENS[:30]]
 @pytest.mark.parametrize(("make", "kv_cache"), [(smallest_nemotron, None), (smallest_qwen, "q8_0")])
 def test_a_token_has_the_same_logits_alone_and_among_others(make, kv_cache):
     """The four tokens straddle a block of keys."""
-    runner = load_quickly(make(), "cpu", mtp=False, context=48, batch=3, kv_cache=kv_cache).runner
+    forcing = TeacherForcing(load_quickly(make(), "cpu", context=48, batch=3, mtp_max=3, kv_cache=kv_cache).engine, 3)
     for slot, length in enumerate((30, 30, 5)):
-        runner.prefill(torch.tensor(PROMPT[:length]), slot)
-    tokens = torch.tensor([PROMPT[:4], PROMPT[4:8]])
-    together = runner.decode(tokens, [0, 2])[0].clone()
-    alone = torch.cat([runner.decode(token.view(1, 1), [1])[0].clone() for token in tokens[0]])
+        forcing.prefill(PROMPT[:length], slot)
+    together = forcing.decode([PROMPT[:4], PROMPT[4:8]], [0, 2])[0]
+    alone = torch.cat([forcing.decode([[token]], [1])[0] for token in PROMPT[:4]])
     assert torch.equal(together, alone)
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 2.0, "seed": 1}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 2.0, "seed": 1, "top_p": 0.9, "presence_penalty": 1}], ids=["greedy", "sampled"]
+)
 def test_drafts_change_no_token(options):
     model = load_quickly(smallest_qwen(), "cpu", mtp=True, mtp_max=3, context=48)
     expected = without_mtp(model).generate(PROMPT, 8, stop_tokens=(), **options).tokens

@@ -19,6 +19,7 @@ import tritonkern as tk
 from tests.amd.device import Device
 from tests.amd.emulator.assembly import TARGETS
 from tritonkern.attention.ops import attention
+from tritonkern.ref.attention import KVPages, PagedBatch
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.synthetic.weights import random_blocks
 from tritonkern.validation.inspect.machine_code import RATES, matrix_cycles
@@ -70,8 +71,9 @@ def cases() -> Iterator[tuple[str, int, Callable[[], object]]]:
         call = partial(tk.moe_matmul, normal(each * 8, 2048), q4(16, 512, 2048), ids)
         yield f"MoE Q4_K, {each} tokens an expert", each * 16 * 512 * 2048, call
     for size in 128, 256:
-        slot, start, cache = torch.tensor([0]), torch.tensor([2048]), normal(2, 1, 1, 2112, size)
-        call = partial(attention, normal(1, 64, 8, size), *cache, slot, start, size**-0.5)
+        cache = KVPages(normal(17, 1, 128, size), normal(17, 1, 8, size, 16))
+        batch = PagedBatch(torch.arange(17).int()[None], *map(torch.tensor, ([0], [2048], [0, 64])))
+        call = partial(attention, normal(1, 64, 8, size), cache, batch, size**-0.5)
         yield f"attention, heads of {size}, after 2,048 keys", 64 * 8 * 2080 * size * 2, call
     x, bc, rate = normal(1, 256, 16, 64), normal(1, 256, 1, 128) / 8, torch.rand(1, 256, 16) / 10
     needed = 256 * (16 * 64 * (2 * 128 + 32) + 128 * 32)

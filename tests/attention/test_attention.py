@@ -3,44 +3,51 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.attention.cases import case
 from tritonkern.attention.ops import attend, attention
 from tritonkern.attention.tiles import AttentionTile
 from tritonkern.ref import attention as reference
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 
-
-def case(device, starts, length, heads, kv_heads, head_dim, dtype=torch.bfloat16):
-    """q is a slice of a wider tensor, slots are reversed, and the cache is NaN wherever nothing was stored."""
-    batch, capacity = len(starts), max(starts) + length + 3
-    wide = torch.randn(batch, length, heads * head_dim + 32, device=device).to(dtype)
-    q = wide[..., 16:-16].unflatten(2, (heads, head_dim))
-    keys, values = torch.full((2, batch + 1, kv_heads, capacity, head_dim), torch.nan, dtype=dtype, device=device)
-    slots = torch.arange(batch, 0, -1, device=device)
-    for slot, start in zip(slots.tolist(), starts, strict=True):
-        keys[slot, :, : start + length].normal_()
-        values[slot, :, : start + length].normal_()
-    return q, keys.clone(), values.clone(), slots, torch.tensor(starts, device=device), head_dim**-0.5
+both = pytest.mark.parametrize("decoding", [False, True])
 
 
-def assert_close(arguments, decoding):
-    q, keys, values, *rest = arguments
-    expected = reference.attention(q.double(), keys.double(), values.double(), *rest)
-    out = attention(*arguments, decoding)
-    assert relative_error(out.flatten(2), expected.flatten(2), per_row=True) < TOLERANCES["elementwise"][q.dtype]
+def assert_close(arguments, decoding, **options):
+    out = attention(*arguments, decoding, **options).flatten(2).flatten(0, 1)
+    assert relative_error(out, arguments.expected(**options), per_row=True) < TOLERANCES["elementwise"][out.dtype]
 
 
-def test_reference_is_the_textbook_formula():
-    q, keys, values, slots, starts, scale = case("cpu", [5], 300, 4, 2, 8, torch.float64)
-    k, v = (cache[1, :, :305].repeat_interleave(2, 0) for cache in (keys, values))
-    scores = torch.einsum("thd,hsd->hts", q[0], k) * scale + torch.full((300, 305), -torch.inf).triu(6)
-    expected = torch.einsum("hts,hsd->thd", scores.softmax(-1), v)
-    assert relative_error(reference.attention(q, keys, values, slots, starts, scale)[0], expected) < 1e-12
+def assert_invariant(arguments, tokens, **options):
+    together = attention(*arguments, True, **options)
+    for row, token in tokens:
+        assert torch.equal(attention(*arguments.token(row, token), True, **options)[0, 0], together[row, token])
 
 
-@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize(("window", "sink"), [(0, -torch.inf), (7, 1.5)])
+def test_reference_is_the_textbook_formula(window, sink):
+    q, cache, batch, scale = case("cpu", [5], 300, 4, 2, 8, torch.float64, page_size=32)
+    k, v = torch.randn(2, 305, 2, 8, dtype=torch.float64)
+    cache.write(batch.tables[1], 0, k, v)
+    assert torch.equal(cache.values[batch.tables[1, 2], 1, 1, :, 3], v[2 * 32 + 16 + 3, 1])
+    hidden = torch.full((300, 305), -torch.inf)
+    scores = torch.einsum("thd,shd->hts", q[0], k.repeat_interleave(2, 1)) * scale + hidden.triu(6)
+    weights = (scores + hidden.tril(5 - window) if window else scores).exp()
+    weights /= weights.sum(-1, keepdim=True) + torch.tensor(sink, dtype=torch.float64).exp()
+    sinks = torch.full((4,), sink) if window else None
+    out = reference.attention(q, *cache, *batch, scale, False, window, sinks, 8)
+    assert relative_error(out[0], torch.einsum("hts,shd->thd", weights, v.repeat_interleave(2, 1))) < 1e-12
+
+
+@both
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "dtype"),
-    [(9, 3, 64, torch.bfloat16), (16, 1, 128, torch.bfloat16), (2, 2, 256, torch.float16), (6, 1, 41, torch.bfloat16)],
+    [
+        (9, 3, 64, torch.bfloat16),
+        (16, 1, 128, torch.bfloat16),
+        (2, 2, 256, torch.float16),
+        (6, 1, 41, torch.bfloat16),
+        (2, 1, 512, torch.bfloat16),
+    ],
 )
 def test_head_shapes(device, decoding, heads, kv_heads, head_dim, dtype):
     assert_close(case(device, [150, 0], 3 if decoding else 23, heads, kv_heads, head_dim, dtype), decoding)
@@ -51,77 +58,94 @@ def test_any_position_and_length(device, starts, length, decoding):
     assert_close(case(device, starts, length % 9 + 1 if decoding else length, 2, 1, 64), decoding)
 
 
+@given(st.lists(st.tuples(st.integers(0, 200), st.integers(1, 50)), min_size=1, max_size=4))
+def test_a_ragged_batch(device, sequences):
+    assert_close(case(device, *map(list, zip(*sequences, strict=True)), 3, 1, 64, page_size=16), False)
+
+
+@both
+@pytest.mark.parametrize("window", [0, 1, 70])
+def test_windows_and_sinks(device, decoding, window):
+    sinks = torch.tensor([-30.0, 0.0, 2.0, 5.0], device=device)
+    assert_close(case(device, [190, 0], 5 if decoding else 90, 4, 2, 64), decoding, window=window, sinks=sinks)
+
+
+@both
+def test_pages_before_a_window_are_not_read(device, decoding):
+    arguments = case(device, [300], 4, 2, 1, 64)
+    expected = attention(*arguments, decoding, 40)
+    arguments.batch.tables[1, :2] = -1
+    assert torch.equal(attention(*arguments, decoding, 40), expected)
+
+
+@both
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_latent_cache(device, decoding, quantized):
+    assert_close(case(device, [40, 0], 3, 5, 1, 576, latent=True, quantized=quantized), decoding, latent_dim=512)
+
+
 def test_large_scores_stay_finite(device):
-    q, *rest = case(device, [100], 2, 2, 1, 64)
+    arguments = case(device, [100], 2, 2, 1, 64)
     for decoding in (False, True):
-        assert_close((q * 1e4, *rest), decoding)
+        assert_close(arguments._replace(q=arguments.q * 1e4), decoding)
 
 
 # NumPy's matmul rounds by a row's index in the tile, so the interpreter can show this only where a token fills one.
 @pytest.mark.parametrize(("heads", "kv_heads"), [(16, 1), pytest.param(9, 3, marks=pytest.mark.large)])
 def test_decoding_is_batch_invariant(device, heads, kv_heads):
     """The tokens straddle a block of keys, so the later ones use a split that the first does not."""
-    q, keys, values, slots, starts, scale = case(device, [62, 510], 5, heads, kv_heads, 64)
-    together = attention(q, keys, values, slots, starts, scale, True)
-    for row, token in [(0, 0), (0, 1), (0, 4), (1, 1), (1, 2)]:
-        one = slice(row, row + 1)
-        alone = attention(q[one, token, None], keys, values, slots[one].clone(), starts[one] + token, scale, True)
-        assert torch.equal(alone[0, 0], together[row, token])
+    assert_invariant(case(device, [62, 510], 5, heads, kv_heads, 64), [(0, 0), (0, 1), (0, 4), (1, 1), (1, 2)])
+
+
+def test_a_window_is_batch_invariant(device):
+    """The first token's window reaches into a block that the last one's has left."""
+    assert_invariant(case(device, [131], 5, 2, 1, 64), [(0, 0), (0, 2), (0, 4)], window=70)
 
 
 @pytest.mark.parametrize("later", [-1.0, torch.nan])
 def test_a_later_token_s_value_is_never_multiplied(device, later):
     """Equal weights and values that cancel leave only the rounding error, which on gfx11 a product of -0 changes."""
-    q, keys, values, slots, starts, scale = case(device, [6, 62], 4, 2, 1, 64)
-    q.zero_()
-    for slot, start in zip(slots.tolist(), starts.tolist(), strict=True):
-        values[slot, :, : start - 1] = 0
-        values[slot, :, start] = -values[slot, :, start - 1]
-        values[slot, :, start + 1 :] = later
-    together = attention(q, keys, values, slots, starts, scale, True)
-    assert torch.equal(together[:, :1], attention(q[:, :1], keys, values, slots, starts, scale, True))
+    q, cache, batch, scale = case(device, [6, 62], 4, 2, 1, 64)
+    for _, table, start in batch.sequences(4):
+        k, v = (each.transpose(0, 1) for each in cache.read(table, start + 4))
+        v[: start - 1], v[start], v[start + 1 :] = 0, -v[start - 1], later
+        cache.write(table, 0, k, v)
+    together = attention(q.zero_(), cache, batch, scale, True)
+    assert torch.equal(together[:, :1], attention(q[:, :1], cache, batch, scale, True))
 
 
 def test_the_frugal_loop_gives_the_same_bits(device):
     arguments, tile = case(device, [150, 0], 23, 2, 1, 64), AttentionTile(32, 16, 1, 4, 1)
-    assert torch.equal(attend(*arguments, None, tile), attend(*arguments, None, tile._replace(save_registers=True)))
+    assert torch.equal(attend(*arguments, tile), attend(*arguments, tile._replace(save_registers=True)))
 
 
 def test_padding_is_not_read(device):
-    q, keys, values, slots, starts, scale = case(device, [150, 0], 5, 2, 1, 64)
+    q, *rest = case(device, [150, 0], [5, 3], 2, 1, 64)
     padded = torch.cat([q, torch.full_like(q, torch.nan).repeat(1, 20, 1, 1)], 1)
-    out = attention(padded, keys, values, slots, starts, scale, False, torch.full_like(starts, 5))
-    assert torch.equal(out[:, :5], attention(q, keys, values, slots, starts, scale))
+    assert torch.equal(attention(padded, *rest)[:, :8], attention(q, *rest))
 
 
-def quantized(arguments):
-    """The arguments with a q8_0 cache, and its scales, which are NaN wherever nothing was stored."""
-    q, keys, values, *rest = arguments
-    (keys, key_scales), (values, value_scales) = map(reference.quantize, (keys, values))
-    return (q, keys, values, *rest), torch.stack([key_scales, value_scales], 3)
+def test_a_padding_row_and_drafts_past_the_table_stay_in_bounds(device):
+    arguments = case(device, [124, 0], 4, 2, 1, 64)
+    q, cache, (tables, slots, starts, _), scale = arguments
+    batch = reference.PagedBatch(tables[:, :1].contiguous(), slots.where(starts > 0, -1), starts)
+    assert torch.equal(
+        attention(q.repeat(1, 2, 1, 1), cache, batch, scale, True)[0, :4], attention(*arguments, True)[0]
+    )
 
 
-@pytest.mark.parametrize("decoding", [False, True])
+@both
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "size"), [(16, 1, 128, 1e30), (2, 2, 256, 1e-30), (6, 1, 72, 1), (16, 1, 16, 1)]
 )
 def test_a_q8_0_cache(device, decoding, heads, kv_heads, head_dim, size):
-    q, keys, values, *rest = case(device, [150, 0], 3 if decoding else 23, heads, kv_heads, head_dim)
     uneven = 0.7 ** (torch.arange(head_dim, device=device) // 32)
-    (q, keys, values, *rest), scales = quantized((q, keys * uneven, values * uneven.flip(0) * size, *rest))
-    expected = reference.attention(q.double(), *reference.read_cache(keys, values, scales.double()), *rest)
-    out = attention(q, keys, values, *rest, decoding, scales=scales)
-    assert relative_error(out.flatten(2), expected.flatten(2), per_row=True) < TOLERANCES["elementwise"][q.dtype]
+    shape = 3 if decoding else 23, heads, kv_heads, head_dim
+    assert_close(case(device, [150, 0], *shape, sizes=(uneven, uneven.flip(0) * size), quantized=True), decoding)
 
 
 def test_decoding_from_q8_0_is_batch_invariant(device):
-    (q, keys, values, slots, starts, scale), scales = quantized(case(device, [62, 510], 5, 16, 1, 128))
-    together = attention(q, keys, values, slots, starts, scale, True, scales=scales)
-    for row, token in [(0, 0), (0, 4), (1, 1), (1, 2)]:
-        one = slice(row, row + 1)
-        places = slots[one].clone(), starts[one] + token
-        alone = attention(q[one, token, None], keys, values, *places, scale, True, scales=scales)
-        assert torch.equal(alone[0, 0], together[row, token])
+    assert_invariant(case(device, [62, 510], 5, 16, 1, 128, quantized=True), [(0, 0), (0, 4), (1, 1), (1, 2)])
 
 
 def test_no_tokens(device):
@@ -135,28 +159,33 @@ def test_long_contexts(device, start, length, decoding):
 
 
 @pytest.mark.large
-def test_slot_past_32_bit_offsets(device):
-    q, keys, _, _, starts, scale = case(device, [200], 3, 16, 1, 128)
-    pool = torch.empty((1 << 24) // 1024 + 2, 1, 1024, 128, dtype=q.dtype, device=device)
-    pool[-1, :, :206] = keys[1]
-    far, near = torch.tensor([len(pool) - 1], device=device), torch.tensor([1], device=device)
+def test_pages_past_32_bit_offsets(device):
+    near, skipped = case(device, [200], 3, 16, 1, 128), 1 << 17
+    pool = reference.KVPages.empty(skipped + len(near.cache.keys), 1, 128, 128, near.q)
+    pool.keys[skipped:], pool.values[skipped:] = near.cache[:2]
+    far = near._replace(cache=pool, batch=near.batch._replace(tables=near.batch.tables + skipped))
     for decoding in (False, True):
-        expected = attention(q, keys, keys, near, starts, scale, decoding)
-        assert torch.equal(attention(q, pool, pool, far, starts, scale, decoding), expected)
+        assert torch.equal(attention(*far, decoding), attention(*near, decoding))
 
 
 def test_bad_arguments(device):
-    q, keys, values, slots, starts, scale = case(device, [4], 2, 4, 2, 64)
+    q, cache, batch, scale = case(device, [4], 2, 4, 2, 64)
     with pytest.raises(ValueError, match="3 heads"):
-        attention(q[:, :, :3], keys, values, slots, starts, scale)
+        attention(q[:, :, :3], cache, batch, scale)
     with pytest.raises(ValueError, match="keys has strides"):
-        attention(q, keys[:, :, :6], values[:, :, :6], slots, starts, scale)
+        attention(q, reference.KVPages(cache.keys[:, :, :16], cache.values[:, :, :1]), batch, scale)
+    with pytest.raises(ValueError, match="pages of 48"):
+        attention(*case(device, [4], 2, 4, 2, 64, page_size=48))
     with pytest.raises(TypeError, match="q has dtype"):
-        attention(q.float(), keys.float(), values.float(), slots, starts, scale)
-    codes, scales = quantized((q, keys, values, slots, starts, scale))
+        attention(*case(device, [4], 2, 4, 2, 64, torch.float32))
+    codes = case(device, [4], 2, 4, 2, 64, quantized=True).cache
     with pytest.raises(TypeError, match="int8 with scales"):
-        attention(*codes)
+        attention(q, codes._replace(scales=None), batch, scale)
     with pytest.raises(TypeError, match="scales has dtype"):
-        attention(*codes, scales=scales.half())
-    with pytest.raises(ValueError, match="size 512"):
-        attention(*case(device, [0], 1, 1, 1, 512))
+        attention(q, codes._replace(scales=codes.scales.half()), batch, scale)
+    with pytest.raises(ValueError, match="or else a latent_dim"):
+        attention(q, cache, batch, scale, latent_dim=32)
+    with pytest.raises(ValueError, match="no cu_seqlens"):
+        attention(*case(device, [4], [2], 4, 2, 64), decoding=True)
+    with pytest.raises(ValueError, match="size 1024"):
+        attention(*case(device, [0], 1, 1, 1, 1024))

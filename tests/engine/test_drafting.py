@@ -1,20 +1,15 @@
 """Drafts must never change a reply. The heads are random, so known replies are put in as drafts."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from tests.models import TOKENS, assert_logits_agree, edited, floats, load_quickly, resized, smallest_qwen
+from tests.models import TOKENS, edited, floats, load_quickly, replanned, resized, smallest_qwen
 from tritonkern.cache.states import CacheShape, RecurrentState
 from tritonkern.engine import plan
 from tritonkern.engine.decode_step import Drafter
-from tritonkern.engine.generation import Options
 from tritonkern.engine.planner import make_plan
-from tritonkern.engine.runner import Runner
 from tritonkern.model.loading import plan_load
-from tritonkern.model.model import Model
-from tritonkern.ref.accuracy import TOLERANCES, relative_error
+from tritonkern.ref.accuracy import TOLERANCES
 from tritonkern.runtime.errors import ModelFileError, TooLargeError, UnsupportedError
 from tritonkern.synthetic.model import synthetic_model, write_gguf
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
@@ -28,9 +23,9 @@ FILES = {
 
 
 def load_ahead(file, device, **options):
-    """The host runs a round ahead on the CPU too."""
+    """The host runs a step ahead on the CPU too."""
     model = load_quickly(file, device, **{"mtp": True, "context": 48, **options})
-    model.steps.lookahead = 1
+    model.engine.lookahead = 1
     return model
 
 
@@ -67,10 +62,10 @@ def test_every_draft_length_and_batch_gives_the_plain_reply(device, name):
 
 
 def test_through_the_kernels(device, monkeypatch):
-    """One round that keeps one of two drafts, and one that keeps none."""
+    """One step that keeps one of two drafts, and one that keeps none."""
     file, prompt = smallest_qwen(experts=0, top_k=0, shared_ffn=0, architecture="qwen35"), [7, 200, 31]
     model = load_quickly(file, device, mtp=True, context=16)
-    model.runner.padded_lengths = plan.PADDED_LENGTHS
+    model.engine.runner.padded_lengths = plan.PADDED_LENGTHS
     with monkeypatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "0")
         expected = load_quickly(file, "cpu").generate(prompt, 4, stop_tokens=()).tokens
@@ -98,7 +93,6 @@ def test_a_stop_token_or_a_limit_inside_an_accepted_run(model):
     (reply,) = plain_replies(model, [PROMPT], 12, **{**options, "draft_length": 0})
     stopped = drafted(model, PROMPT, reply, 1.0, stop_tokens={reply[4], 10**6}, **options)
     assert (stopped.tokens, stopped.finish_reason) == (reply[:4], "stop")
-    assert model.runner.lengths[0] == model.runner.cache.lengths[0] == len(PROMPT) + 4
     limited = drafted(model, PROMPT, reply, 1.0, 6, **options)
     assert (limited.tokens, limited.finish_reason, limited.drafts_made, limited.drafts_accepted) == (
         reply[:6],
@@ -110,35 +104,40 @@ def test_a_stop_token_or_a_limit_inside_an_accepted_run(model):
 
 def test_drafts_past_the_cache_and_the_context(model):
     (reply,) = plain_replies(model, [TOKENS[:30]], 99)
-    small = Model(model.name, Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), None)
-    small.steps.lookahead = 1
+    small = replanned(model, page_size=16, pages=3)
     result = drafted(small, TOKENS[:30], reply, 0.9, 99, draft_length=7)
     assert (result.tokens, len(reply), result.finish_reason) == (reply, 19, "context")
 
 
 @pytest.mark.usefixtures("references")
+@pytest.mark.parametrize("lookahead", [0, 1])
 @pytest.mark.parametrize("name", FILES)
-def test_two_accepted_drafts_then_a_step_with_none(device, name):
+def test_a_reply_that_ends_in_accepted_drafts_leaves_the_state_of_its_tokens(device, name, lookahead):
+    """The next prompt continues from it, and so do the head's drafts."""
     model = load_ahead(FILES[name](), device)
-    plain, steps = without_mtp(model), model.steps
-    reply = plain.generate(PROMPT, 6, stop_tokens=()).tokens
-    drafter = ScriptedDrafter(model, [PROMPT], [[*reply[:3], reply[3] ^ 1]], 1.0)
-    drafter.begin(0, 0)
-    steps.begin(Options(), ())
-    steps.start(0, model.runner.prefill(torch.tensor(PROMPT, device=device)), 99, steps.positions[0].clone())
-    kept = [steps.run(1, drafts, drafter)[0, 1, :4].tolist() for drafts in (3, 0, 0)]
-    assert kept == [[*reply[1:4], -1], [reply[4], -1, -1, -1], [reply[5], -1, -1, -1]]
-    for ours, theirs in zip(*(each.runner.cache.states[0].recurrent_states() for each in (model, plain)), strict=True):
-        assert relative_error(ours, theirs) <= (0 if device.type == "cuda" else TOLERANCES["scan"][torch.float32])
+    model.engine.lookahead, (reply,) = lookahead, plain_replies(model, [PROMPT], 5, temperature=1.0, seed=0)
+    options = {"temperature": 1.0, "seed": 0, "stop_tokens": reply[4:]}
+    assert drafted(model, PROMPT, reply, 1.0, 20, draft_length=7, cache_prompt=True, **options).drafts_accepted == 4
+    following, seen = [*PROMPT, *reply, 1, 2], []
+    for cache_prompt in True, False:
+        result = model.generate(following, 2, stop_tokens=(), draft_length=1, logprobs=20, cache_prompt=cache_prompt)
+        assert result.cached_tokens == (len(PROMPT) + 4) * cache_prompt
+        seen.append(torch.tensor([value for _, value in result.logprobs[0].top]))
+    assert (seen[0] - seen[1]).abs().max() < 5 * TOLERANCES["block"][model.engine.decoder.dtype]
 
 
-def test_a_prompt_can_follow_accepted_drafts(model, device):
-    (reply,) = plain_replies(model, [PROMPT], 4)
-    drafted(model, PROMPT, reply, 1.0, draft_length=3)
-    with pytest.raises(ValueError, match="not yet in its state"):
-        model.runner.checkpoint()
-    logits = model.runner.prefill(torch.tensor(TOKENS[:3], device=device))
-    assert_logits_agree(logits, model.logits(PROMPT + reply[:3] + TOKENS[:3])[-1:], model)
+@pytest.mark.parametrize("with_head", [False, True])
+def test_lookup_drafts_change_no_token(model, with_head):
+    """A bias towards three tokens makes the reply repeat itself, and the penalty makes it change."""
+    model = model if with_head else replanned(without_mtp(model), drafting=plan.Drafting("none", drafts=7))
+    options = {"logit_bias": {1: 30, 2: 30, 3: 30}, "frequency_penalty": 0.2, "stop_tokens": ()}
+    expected = [each.tokens for each in without_mtp(model).generate_batch(PROMPTS[:3], 24, **options)]
+    for length in None, 3:
+        results = model.generate_batch(PROMPTS[:3], 24, lookup=True, draft_length=length, **options)
+        assert [each.tokens for each in results] == expected
+    assert all(0 < each.drafts_accepted < each.drafts_made for each in results)
+    with pytest.raises(ValueError, match="lookup is on, but the model makes no drafts: MTP was turned off"):
+        without_mtp(model).generate(PROMPT, lookup=True)
 
 
 @pytest.mark.usefixtures("references")
@@ -165,7 +164,7 @@ def test_a_failed_request_leaves_nothing_behind(model):
 @pytest.mark.parametrize("preset", ["qwen-27b", "nemotron-super"])
 def test_rollback_of_three_drafts_takes_a_quarter_of_a_state(host_memory, preset):
     host_memory(64 << 30)
-    cache = make_plan(synthetic_model(preset, 4), torch.device("meta")).meta_model.new_cache(CacheShape(1, 0, 3))
+    cache = make_plan(synthetic_model(preset, 4), torch.device("meta")).meta_model.new_cache(CacheShape(1, 1, 0, 3))
     pools = [pool for state in cache.states if isinstance(state, RecurrentState) for pool in (state.window, state.scan)]
     assert 0 < 4 * sum(pool.record.nbytes for pool in pools) <= sum(pool.states.nbytes for pool in pools)
 
@@ -178,9 +177,11 @@ def test_when_the_head_is_used(monkeypatch):
     file = synthetic_model("qwen-tiny")
     monkeypatch.delenv("TRITONKERN_NO_MTP", raising=False)
     assert (drafting(file).drafts, drafting(file, "cpu", mtp=True, mtp_max=3).drafts) == (7, 3)
-    assert drafting(file, "cpu") == plan.Drafting("on the CPU, MTP is off unless it is asked for")
+    assert drafting(file, "cpu") == plan.Drafting("on the CPU, MTP is off unless it is asked for", drafts=7)
     assert drafting(file, mtp=False) == plan.Drafting("MTP was turned off")
-    assert drafting(synthetic_model("qwen-tiny", mtp=False)) == plan.Drafting("the file has no MTP head")
+    assert drafting(synthetic_model("qwen-tiny", mtp=False)) == plan.Drafting(
+        "the file has no MTP head", drafts=7, lookup=True
+    )
     monkeypatch.setenv("TRITONKERN_NO_MTP", "1")
     assert drafting(file) == plan.Drafting("TRITONKERN_NO_MTP is set")
     assert drafting(file, mtp=True).file is file
@@ -189,9 +190,8 @@ def test_when_the_head_is_used(monkeypatch):
 def test_a_head_that_does_not_fit_is_left_out(host_memory):
     file = synthetic_model("qwen-27b")
     host_memory(64 << 30)
-    made = make_plan(file, torch.device("meta"), 4096)
-    needed = (64 << 30) - made.stages[0].spare_bytes + max(tensor.nbytes for tensor in made.tensors)
-    host_memory(needed)
+    made = make_plan(synthetic_model("qwen-27b", mtp=False), torch.device("meta"), 4096, mtp=None)
+    host_memory(made.stages[0].least_bytes(4096) + (1 << 20))
     assert "with its MTP head needs" in drafting(file, context=4096).note
     with pytest.raises(TooLargeError, match="with its MTP head"):
         drafting(file, context=4096, mtp=True)
@@ -230,8 +230,8 @@ def test_a_head_in_its_own_file(device, tmp_path):
     for model in models:
         model.generate(PROMPT, 2, draft_length=3, stop_tokens=())
     assert models[0].drafter == "the MTP head in head.gguf"
-    assert models[0].steps.drafts.any()
-    assert torch.equal(models[0].steps.drafts, models[1].steps.drafts)
+    assert models[0].engine.steps.drafts.any()
+    assert torch.equal(models[0].engine.steps.drafts, models[1].engine.steps.drafts)
     for other, message in [
         (trunk, "has no MTP head"),
         (synthetic_model("qwen-27b", 1), "a hidden size of 5120, not 256"),

@@ -1,15 +1,11 @@
 """What a captured graph would do, on the CPU: it repeats its ops on the same memory, with the same scalars."""
 
-from dataclasses import replace
-
 import pytest
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.models import TOKENS, load_quickly, smallest_qwen
 from tritonkern.engine.plan import PADDED_LENGTHS
-from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import prepare_graphs
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
@@ -53,9 +49,6 @@ class Tapes:
             self.tapes[key], self.captures = Tape(function, inputs), self.captures + 1
         return self.tapes[key].output
 
-    def clear(self):
-        self.tapes.clear()
-
 
 @pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("batch", [1, 3])
@@ -66,23 +59,15 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
         [TOKENS[first : first + length] for first, length in enumerate((1, 16, 17, 35))],
     )
     prompts = [[token % 300 for token in prompt] for prompt in prompts]
-    model.runner.graphs, model.runner.padded_lengths, model.steps.lookahead = Tapes(), PADDED_LENGTHS, 1
-    prepare_graphs(model.steps, lambda actions, _: actions)
-    captures = model.runner.graphs.captures
-    for options in ({}, {"temperature": 2.0, "seed": 1}, {"temperature": 0.7, "top_p": 0.5, "seed": 2}):
+    runner, model.engine.lookahead = model.engine.runner, 1
+    runner.graphs, runner.padded_lengths = Tapes(), PADDED_LENGTHS
+    prepare_graphs(model.engine, lambda actions, _: actions)
+    captures = runner.graphs.captures
+    penalized = {"temperature": 0.7, "top_p": 0.5, "seed": 2, "frequency_penalty": 2, "logit_bias": {7: 3.0}}
+    for options in ({}, {"temperature": 2.0, "seed": 1}, penalized):
         expected = [each.tokens for each in plain.generate_batch(prompts, 12, stop_tokens={3, 4, 5}, **options)]
         drafter = ScriptedDrafter(model, prompts, expected, 0.7)
         results = model.generate_batch(prompts, 12, stop_tokens={3, 4, 5}, drafter=drafter, draft_length=2, **options)
         assert [each.tokens for each in results] == expected
         assert any(each.drafts_accepted for each in results)
-    assert model.runner.graphs.captures == captures
-
-
-@pytest.mark.usefixtures("references")
-def test_no_graph_outlives_the_cache_that_it_reads():
-    plain, prompt = load_quickly(smallest_qwen(), "cpu", context=44), [token % 300 for token in TOKENS[:12]]
-    runner = Runner(plain.runner.decoder, replace(plain.runner.plan, first_capacity=8))
-    runner.graphs = Tapes()
-    for token in prompt:
-        assert torch.equal(*(each.decode(torch.tensor([[token]])) for each in (runner, plain.runner)))
-    assert runner.cache.capacity > 8
+    assert runner.graphs.captures == captures

@@ -3,7 +3,6 @@
 import weakref
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,15 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_split import CPU, loaded
-from tests.models import TOKENS
+from tests.models import TOKENS, replanned
 from tritonkern.engine.pipeline import DeviceStream
-from tritonkern.engine.runner import Runner
-from tritonkern.model.model import Model
 
 pytestmark = pytest.mark.usefixtures("references")
 
 
-class ResidualStream:
+class Stream:
     """`seen` counts the ops of each stream that are done before this one's next."""
 
     def __init__(self):
@@ -37,7 +34,7 @@ class Races(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.current = self.caller = ResidualStream()
+        self.current = self.caller = Stream()
         self.uses, self.found, self.kernels = {}, [], []
 
     @contextmanager
@@ -73,13 +70,13 @@ class Races(TorchDispatchMode):
 
 
 def watched(monkeypatch, stages):
-    model, races = loaded("qwen", [CPU] * stages, context=128), Races()
-    model = Model("", Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
-    model.runner.largest_micro_batch, model.runner.padded_lengths, model.steps.lookahead = 12, (8,), 1
+    model, races = loaded("qwen", [CPU] * stages, context=128, batch=2), Races()
+    model = replanned(model, page_size=16, pages=12, largest_micro_batch=12)
+    model.engine.runner.padded_lengths = (8,)
     monkeypatch.setattr(torch.cuda, "stream", races.using)
     monkeypatch.setattr(DeviceStream, "of_caller", lambda device: DeviceStream(device, races.current))
-    for stage in model.runner.pipeline.stages:
-        stage.queue = DeviceStream(CPU, ResidualStream())
+    for stage in model.engine.runner.pipeline.stages:
+        stage.queue = DeviceStream(CPU, Stream())
     return model, races
 
 
@@ -88,7 +85,7 @@ def use(model):
     for text in ("One", "Two"):
         chat.send(text, 3, draft_length=2)
     model.logits(TOKENS[:30])
-    model.runner.decode(torch.tensor([[1, 2]]))
+    model.generate_batch([TOKENS[:3], TOKENS[3:8]], 3, share_passes=True, lookup=True, draft_length=1)
 
 
 @pytest.mark.parametrize("stages", [2, 3])
@@ -101,7 +98,7 @@ def test_no_memory_is_used_or_freed_out_of_order(monkeypatch, stages):
 
 def test_a_missing_wait_would_be_seen(monkeypatch):
     model, races = watched(monkeypatch, 2)
-    monkeypatch.setattr(model.runner.pipeline.stages[0].queue.stream, "wait_stream", lambda other: None)
+    monkeypatch.setattr(model.engine.runner.pipeline.stages[0].queue.stream, "wait_stream", lambda other: None)
     with races:
         model.logits(TOKENS[:30])
     assert races.found
@@ -110,7 +107,7 @@ def test_a_missing_wait_would_be_seen(monkeypatch):
 def test_a_stage_starts_its_next_pass_before_the_last_stage_starts_this_one(monkeypatch):
     model, races = watched(monkeypatch, 2)
     with races:
-        model.runner.prefill(torch.tensor(TOKENS[:24]))
+        model.generate(TOKENS[:24], 1)
     first_of_last_stage = next(seen[stream] for stream, seen in races.kernels if stream is races.caller)
     *_, end_of_second_pass = (seen for stream, seen in races.kernels if stream is not races.caller)
     assert end_of_second_pass[races.caller] < first_of_last_stage

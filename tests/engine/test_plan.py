@@ -13,7 +13,7 @@ from tritonkern.runtime.errors import ModelFileError, TooLargeError, Unsupported
 from tritonkern.synthetic.model import synthetic_model
 
 GIB = 1 << 30
-CPU = torch.device("cpu")
+META = torch.device("meta")
 
 
 def refuse(file, error, message, **options):
@@ -32,7 +32,7 @@ def refuse(file, error, message, **options):
         ("llama-tiny", {"rope.dimension_count": 66}, ModelFileError, "rope.dimension_count is 66"),
         ("llama-tiny", {"attention.causal": False}, UnsupportedError, "attention.causal"),
         ("llama-tiny", {"attention.value_length": 32}, UnsupportedError, "value_length"),
-        ("llama-tiny", {"attention.key_length": 512, "attention.value_length": 512}, UnsupportedError, "size 512"),
+        ("llama-tiny", {"attention.key_length": 576, "attention.value_length": 576}, UnsupportedError, "size 576"),
         ("llama-tiny", {"attention.head_count_kv": 3}, ModelFileError, "a divisor of the 4 heads"),
         ("llama-tiny", {"attention.head_count": 0}, ModelFileError, "attention.head_count is 0"),
         ("llama-tiny", {"attention.layer_norm_rms_epsilon": None}, ModelFileError, "rms_epsilon is missing"),
@@ -66,6 +66,7 @@ def test_bad_architecture_and_options():
     refuse(replace(file, metadata={"general.architecture": "bert"}), UnsupportedError, "'bert' is not supported")
     refuse(file, UnsupportedError, "MTP", mtp=True)
     refuse(file, ValueError, "context is 0", context=0)
+    refuse(file, ValueError, "prefix_cache is -1", prefix_cache=-1)
     refuse(file, TooLargeError, "8,193 tokens .* 8,192", context=8193)
 
 
@@ -76,18 +77,32 @@ def test_too_large(host_memory):
     refuse(synthetic_model("nemotron-tiny"), TooLargeError, "cache for 1,000,000 tokens", context=10**6)
 
 
-def test_a_long_context_is_not_allocated_up_front(references, host_memory):
-    host_memory(64 * GIB)
-    made = make_plan(synthetic_model("nemotron-super", 26), CPU)
-    assert (made.context, made.first_capacity, made.micro_batch(made.context)) == (1 << 20, 32768, 16384)
-    assert made.stages[0].memory.cache == 3 * 2 * 2 * 128 * 4
+def planned(preset, gibibytes, layers=None, **options):
+    return make_plan(synthetic_model(preset, layers), META, free_on=lambda _: gibibytes * GIB, **options)
 
 
-def test_context_and_micro_batch_share_scarce_memory(host_memory):
-    host_memory(27 * GIB)
-    made = make_plan(synthetic_model("nemotron-super", 26), CPU)
-    assert made.first_capacity < made.context < 1 << 20
-    assert made.micro_batch(made.context) < made.micro_batch(made.first_capacity) < 16384
-    for capacity in (made.first_capacity, made.context):
-        scratch = made.micro_batch(capacity) * made.stages[0].memory.scratch
-        assert made.file_bytes + capacity * made.stages[0].memory.cache + scratch < 27 * GIB
+@pytest.mark.parametrize("slots", [1, 32])
+def test_one_sequence_can_use_the_whole_pool(slots):
+    made = planned("qwen-27b", 78, slots=slots, mtp=True)
+    assert (made.context, made.pool_tokens, made.micro_batch()) == (262144, 262144, 16384)
+    assert 7.8 * GIB < made.saved_states * made.stages[0].memory.saved_state <= 8 * GIB
+
+
+def test_each_slot_gets_a_given_context_as_far_as_memory_goes():
+    assert planned("qwen-27b", 78, slots=8, context=1000).pool_tokens == 8 * 1024
+    made = planned("qwen-27b", 32, slots=8, context=100_000)
+    assert made.context == 100_000 <= made.pool_tokens < 200_000
+
+
+def test_the_caches_and_the_micro_batch_share_scarce_memory():
+    made = planned("nemotron-super", 27, 26)
+    (stage,) = made.stages
+    assert 16384 < made.context == made.pool_tokens < 1 << 20 and 256 < made.micro_batch() < 16384 and made.saved_states
+    assert made.cache_bytes(stage) + made.micro_batch() * stage.memory.scratch <= stage.spare_bytes
+
+
+def test_the_prefix_cache_keeps_to_its_budget():
+    assert [planned("qwen-27b", 78, prefix_cache=size).saved_states for size in (0, GIB)] == [0, 6]
+    assert planned("llama-tiny", 78).saved_states == 0
+    with pytest.raises(TooLargeError, match=r"a prefix cache of 30\.00 GiB does not fit"):
+        planned("qwen-27b", 32, prefix_cache=30 * GIB)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tritonkern.engine import plan
+from tritonkern.engine.passes import PromptChunk
 from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.model.loading import read_decoder
@@ -47,12 +48,12 @@ def test_the_longest_prompt_stays_within_the_planned_scratch(host_memory, preset
     file = synthetic_model(preset, layers)
     made = make_plan(file, [META] * stages, LONGEST, mtp=preset == "qwen-27b", kv_cache=kv_cache)
     runner = Runner(read_decoder(file, made), made)
-    tokens, size = torch.zeros(LONGEST, dtype=torch.int64, device=META), runner.micro_batch_for(LONGEST)
+    size = made.micro_batch(LONGEST)
     with recording(KNOWN_DEVICES["gfx90a"]) as launches, Peak(launches) as peak:
-        runner.prefill(tokens)
+        for start in 0, LONGEST - size:
+            runner.prefill([PromptChunk([0] * size, 0, start)])
     planned = [size * stage.memory.scratch for stage in made.stages]
     assert size < plan.MICRO_BATCHES[0] and max(planned) / 4 < peak.most < max(planned)
     assert all(
-        need + LONGEST * stage.memory.cache <= stage.spare_bytes
-        for need, stage in zip(planned, made.stages, strict=True)
+        need + made.cache_bytes(stage) <= stage.spare_bytes for need, stage in zip(planned, made.stages, strict=True)
     )

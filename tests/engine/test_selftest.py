@@ -37,7 +37,7 @@ def first_calls(model):
         return op.launcher(*args.values())
 
     with intercepting(note):
-        model.generate(PROMPT, 2, draft_length=int(model.mtp), stop_tokens=())
+        model.generate(PROMPT, 2, draft_length=int(model.mtp), stop_tokens=(), presence_penalty=1)
     return calls.values()
 
 
@@ -58,7 +58,7 @@ def test_every_op_passes_until_it_is_wrong(device, monkeypatch, file, options):
     monkeypatch.setenv("TRITONKERN_NO_WARMUP", "1")
     monkeypatch.setenv("TRITONKERN_NO_GRAPHS", "1")
     calls = first_calls(load(file(), device, mtp_max=1, context=48, **options))
-    assert len(calls) >= 14
+    assert len(calls) >= 15
     for op, args in calls:
         assert Comparison(op, args).failure() is None, op.name
         assert Comparison(off_by_a_tenth(op), args).failure(), op.name
@@ -164,7 +164,7 @@ def test_a_wrong_copy_goes_through_the_host_or_is_refused(device, monkeypatch, c
     with caplog.at_level(logging.WARNING, "tritonkern"), CorruptCopies("cuda"):
         model = load(smallest_qwen(), [device, device], context=32)
     assert "through the host" in caplog.text
-    assert model.runner.plan.through_host
+    assert model.engine.plan.through_host
     assert model.generate(PROMPT, 8).tokens == expected
     with CorruptCopies("cpu"), pytest.raises(DeviceError, match="test pattern that was copied to cuda:0"):
         load(smallest_qwen(), device, context=32)

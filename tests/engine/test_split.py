@@ -1,5 +1,6 @@
 """A split model against the same model in one piece. With one GPU, stages share it, or one of them is on the CPU."""
 
+import operator
 from dataclasses import replace
 from functools import partial
 
@@ -7,21 +8,22 @@ import pytest
 import torch
 
 from tests.engine.test_graphs import Tapes
-from tests.models import MODELS, TOKENS, load_quickly, resized, smallest_nemotron, smallest_qwen
+from tests.models import MODELS, TOKENS, load_quickly, replanned, resized, smallest_nemotron, smallest_qwen
 from tritonkern.cache.states import CacheShape
 from tritonkern.engine import plan, planner
+from tritonkern.engine.passes import PromptChunk
 from tritonkern.engine.pipeline import StageRunner
 from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import prepare_graphs
 from tritonkern.model import loading
-from tritonkern.model.model import Model
 from tritonkern.nets.build import build_decoder, build_head
 from tritonkern.nets.decoder import weights_of
 from tritonkern.nets.reader import Placement, Reader
 from tritonkern.ref.accuracy import TOLERANCES, relative_error
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.synthetic.model import synthetic_model
+from tritonkern.timing.teacher_forcing import TeacherForcing
 from tritonkern.timing.tg import ScriptedDrafter, without_mtp
 
 GIB, CPU, META = 1 << 30, torch.device("cpu"), torch.device("meta")
@@ -37,7 +39,8 @@ FILES = {
 def loaded(name, device, **options):
     """It pads and runs ahead on the CPU too, and its prompts take several passes."""
     model = load_quickly(FILES[name](), device, **{"mtp": name != "granite", "context": 64, **options})
-    model.runner.padded_lengths, model.runner.largest_micro_batch, model.steps.lookahead = plan.PADDED_LENGTHS, 16, 1
+    model.engine.limit_micro_batch(16)
+    model.engine.runner.padded_lengths, model.engine.lookahead = plan.PADDED_LENGTHS, 1
     return model
 
 
@@ -55,27 +58,26 @@ def replies(model, drafts=None, **options):
 )
 def test_repeated_requests_give_the_bits_of_the_unsplit_model(device, name, stages, kv_cache):
     whole, split = (loaded(name, where, batch=2, kv_cache=kv_cache) for where in (device, [device] * stages))
-    assert split.devices == [device] * stages and len(split.runner.pipeline.stages) == stages - 1
+    assert split.devices == [device] * stages and len(split.engine.runner.pipeline.stages) == stages - 1
     expected, logits = replies(whole), whole.logits(TOKENS[:40])
     for _ in range(2):
         assert replies(split, expected) == expected
         assert torch.equal(split.logits(TOKENS[:40]), logits)
-    tokens = torch.tensor(TOKENS[:6], device=device).view(2, 3)
-    for model in (whole, split):
-        model.runner.clear(1)
-    assert torch.equal(*(model.runner.decode(tokens, [1, 0]) for model in (whole, split)))
+    shared = (
+        model.generate_batch(PROMPTS, 3, share_passes=True, logprobs=1, draft_length=0) for model in (whole, split)
+    )
+    assert operator.eq(*([each.logprobs for each in results] for results in shared))
 
 
 @pytest.mark.usefixtures("references")
-def test_conversations_and_a_growing_cache(device):
+def test_conversations_share_pages_on_every_stage(device):
     histories = []
     for where in (device, [device] * 3):
         model = loaded("qwen", where, context=128)
-        model = Model("", Runner(model.runner.decoder, replace(model.runner.plan, first_capacity=8)), model.tokenizer)
-        chat = model.conversation()
+        chat = replanned(model, page_size=16, pages=9).conversation()
         results = [chat.send(text, 4, draft_length=2) for text in ("One", "Two", "Three")]
         histories.append([(each.tokens, each.cached_tokens) for each in results])
-        assert results[-1].cached_tokens and model.runner.cache.capacity > 64
+        assert results[-1].cached_tokens > 32
     assert histories[0] == histories[1]
 
 
@@ -83,33 +85,35 @@ def test_conversations_and_a_growing_cache(device):
 def test_each_stage_has_graphs_that_serve_every_request():
     model = loaded("qwen", [CPU] * 3, mtp_max=3)
     expected = replies(without_mtp(loaded("qwen", CPU)))
-    for owner in (model.runner, *model.runner.pipeline.stages):
+    for owner in (model.engine.runner, *model.engine.runner.pipeline.stages):
         owner.graphs = Tapes()
-    prepare_graphs(model.steps, lambda actions, _: actions)
-    captures = [graphs.captures for graphs in model.runner.all_graphs()]
+    prepare_graphs(model.engine, lambda actions, _: actions)
+    captures = [graphs.captures for graphs in model.engine.runner.all_graphs()]
     assert replies(model, expected) == expected
     assert (
-        [graphs.captures for graphs in model.runner.all_graphs()] == captures and len(captures) == 3 and all(captures)
+        [graphs.captures for graphs in model.engine.runner.all_graphs()] == captures
+        and len(captures) == 3
+        and all(captures)
     )
 
 
 def test_through_the_kernels(device):
-    tokens, logits = torch.tensor(TOKENS[:8], device=device) % 300, []
+    tokens, logits = [token % 300 for token in TOKENS[:8]], []
     for where in (device, [device] * 2):
-        runner = load_quickly(smallest_nemotron(), where, context=16).runner
-        runner.padded_lengths = plan.PADDED_LENGTHS
-        logits.append(torch.cat([runner.prefill(tokens[:7]), runner.decode(tokens[None, 7:])[0]]))
+        forcing = TeacherForcing(load_quickly(smallest_nemotron(), where, context=16).engine)
+        forcing.runner.padded_lengths = plan.PADDED_LENGTHS
+        logits.append(torch.stack([forcing.prefill(tokens[:7]), forcing.decode([tokens[7:]])[0, 0]]))
     assert torch.equal(*logits)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["qwen", "nemotron"])
 def test_long_prompts_in_flight_on_two_streams(device, name):
-    tokens, logits = torch.randint(1000, (20000,), device=device), []
+    tokens, logits = torch.randint(1000, (20000,)).tolist(), []
     for where in (device, [device] * 2):
-        runner = load_quickly(FILES[name](), where, context=20000).runner
-        runner.largest_micro_batch = 2048
-        logits += [(runner.clear(), runner.prefill(tokens))[1] for _ in range(3)]
+        engine = load_quickly(FILES[name](), where, context=20000).engine
+        engine.limit_micro_batch(2048)
+        logits += [TeacherForcing(engine).prefill(tokens) for _ in range(3)]
     assert all(torch.equal(each, logits[0]) for each in logits)
 
 
@@ -121,7 +125,7 @@ def test_a_stage_on_the_cpu(device, name, cpu_first):
         loaded(name, [CPU, device] if cpu_first else [device, CPU], context=128),
         loaded(name, CPU, context=128),
     )
-    split.runner.largest_micro_batch = 80
+    split.engine.limit_micro_batch(80)
     expected = whole.logits(TOKENS[:100])
     errors = (split.logits(TOKENS[:100]).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.isfinite().all() and errors.median() < TOLERANCES["block"][torch.bfloat16]
@@ -151,7 +155,8 @@ def test_kernels_beside_references(device, monkeypatch, kernels_first):
         return residual, branch
 
     monkeypatch.setattr(StageRunner, "_run", run_first_stage)
-    logits = runner.prefill(torch.tensor(tokens))
+    runner.cache.set_pages(0, [0])
+    logits = runner.prefill([PromptChunk(tokens, 0, 0)]).logits
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert relative_error(logits, load_quickly(file, CPU).logits(tokens)[-1:]) < TOLERANCES["block"][torch.bfloat16]
 
@@ -164,7 +169,7 @@ def test_every_tensor_is_on_its_stage(name):
     decoder = build_decoder(
         replace(last, placements=(Placement(0, CPU, torch.float32), Placement(2, META, torch.bfloat16)))
     )
-    states = decoder.new_cache(CacheShape(1, 4)).states
+    states = decoder.new_cache(CacheShape(1, 4, 1)).states
     for stage, blocks in zip(decoder.stages, ({0, 1}, {2, 3}), strict=True):
         for (index, norm, block), state in zip(decoder.layers[stage.layers], states[stage.layers], strict=True):
             rope = [block.rope.frequencies] if getattr(block, "rope", None) else []
@@ -203,7 +208,7 @@ def test_the_head_gets_a_copy_of_the_embedding():
 
 def test_a_prompt_is_cut_so_that_stages_overlap():
     made = planned(dict.fromkeys(GPUS, 63), GPUS[:2], context=131072)
-    assert [made.micro_batch(131072, prompt) for prompt in (4096, 16384, 131072, None)] == [2048, 4096, 16384, 16384]
+    assert [made.micro_batch(prompt) for prompt in (4096, 16384, 131072, None)] == [2048, 4096, 16384, 16384]
 
 
 def test_a_model_too_large_for_one_card_is_split_by_default(monkeypatch):

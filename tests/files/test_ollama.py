@@ -200,4 +200,4 @@ def test_keys_that_change_the_maths_are_obeyed(device, key):
     file = resized("qwen-moe-tiny", pattern="D")
     usual, changed = (load_quickly(each, device, mtp=False) for each in (file, edited(file, {key: False})))
     assert relative_error(changed.logits(TOKENS[:9]), usual.logits(TOKENS[:9])) > 0.01
-    assert check_blocks(changed.runner.decoder, [9])
+    assert check_blocks(changed.engine.decoder, [9])

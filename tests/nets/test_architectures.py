@@ -23,6 +23,7 @@ from tests.models import (
     stacked,
 )
 from tritonkern.synthetic.model import synthetic_model
+from tritonkern.timing.teacher_forcing import TeacherForcing
 
 pytestmark = pytest.mark.usefixtures("references")
 ROWS, COLUMNS = slice(4, None, 5), slice(None, None, 40)
@@ -44,18 +45,16 @@ def test_logits_agree_with_llama_cpp(device, name):
 def test_micro_batches_agree_with_one_pass(device, name):
     model = load_quickly(MODELS[name](), device)
     whole = model.logits(TOKENS)
-    model.runner.largest_micro_batch = 74
+    model.engine.limit_micro_batch(74)
     assert_logits_agree(model.logits(TOKENS)[74:], whole[74:], model)
 
 
 @pytest.mark.parametrize("name", PRESET_NAMES)
 def test_decoding_agrees_with_prefill(device, name):
     model = load_quickly(MODELS[name](), device)
-    tokens, runner = torch.tensor(TOKENS[:90], device=device), model.runner
-    whole = model.logits(tokens)
-    runner.clear()
-    rows = [runner.prefill(tokens[:60])]
-    rows += [runner.decode(part[None])[0].clone() for part in tokens[60:].split([1, 1, 1, 9, 9, 9])]
+    whole, forcing = model.logits(TOKENS[:90]), TeacherForcing(model.engine)
+    rows = [forcing.prefill(TOKENS[:60])[None]]
+    rows += [forcing.decode([part.tolist()])[0] for part in torch.tensor(TOKENS[60:90]).split([1, 1, 1, 8, 8, 8, 3])]
     assert_logits_agree(torch.cat(rows), whole[59:], model)
 
 
@@ -87,7 +86,7 @@ def test_a_tied_output_is_the_embedding(device):
     info = tied.tensors["token_embd.weight"]
     untied = edited(tied, add={"output.weight": (info.ggml_type, info.shape, tied.read(info.name, "cpu"))})
     model = load_quickly(tied, device)
-    assert model.runner.decoder.output is model.runner.decoder.embedding
+    assert model.engine.decoder.output is model.engine.decoder.embedding
     assert torch.equal(model.logits(TOKENS), load_quickly(untied, device).logits(TOKENS))
 
 

@@ -113,13 +113,14 @@ def test_draft_logits_agree_with_transformers(device, monkeypatch, preset, block
     file = resized(preset, pattern="DD" if block is qwen_block else "M*", mtp=True)
     file = with_own_matrices(file) if own else file
     model, weight = load_quickly(file, device, mtp=True, context=64), weights_of(file)
-    model.runner.graphs, model.runner.largest_micro_batch, prompt = None, 5, TOKENS[:9]
+    model.engine.limit_micro_batch(5)
+    model.engine.runner.graphs, prompt = None, TOKENS[:9]
     reply = model.generate(prompt, 14, draft_length=0, stop_tokens=()).tokens
     script = [token ^ (place in (1, 3, 8)) for place, token in enumerate(reply)]
-    head, seen = model.runner.decoder.head, []
+    head, seen = model.engine.decoder.head, []
     logits = head.logits
     monkeypatch.setattr(
-        head, "logits", lambda rows: seen.append((int(model.steps.positions), logits(rows))) or seen[-1][1]
+        head, "logits", lambda rows: seen.append((int(model.engine.steps.positions[0]), logits(rows))) or seen[-1][1]
     )
     model.generate(prompt, 14, draft_length=2, stop_tokens=(), drafter=ScriptedDrafter(model, [prompt], [script], 1))
     steps = [

@@ -12,8 +12,10 @@ from tritonkern.layers.norms import add_rms_norm, gated_group_norm
 from tritonkern.layers.router import choose_experts
 from tritonkern.mmq import Experts, matmul, moe_block, moe_matmul
 from tritonkern.quant import QuantWeight, embed
+from tritonkern.ref.attention import KVPages, PagedBatch
 from tritonkern.sampling import verify_drafts
 from tritonkern.sampling.commit import commit_tokens
+from tritonkern.sampling.processors import process_logits
 from tritonkern.synthetic.weights import random_blocks
 
 CASES = {}
@@ -41,8 +43,9 @@ def routed(device):
 
 
 def cache(device):
-    keys, values, q = floats(device, 2, 1, 64, 64), floats(device, 2, 1, 64, 64), floats(device, 1, 3, 2, 64)
-    return {"q": q, "keys": keys, "values": values, "slots": ints(device, [1]), "starts": ints(device, [5])}
+    pages = KVPages(floats(device, 2, 1, 64, 64), floats(device, 2, 1, 4, 64, 16))
+    batch = PagedBatch(ints(device, [[0], [1]], torch.int32), ints(device, [1]), ints(device, [5]))
+    return {"q": floats(device, 1, 3, 2, 64), "cache": pages, "batch": batch}
 
 
 def add_recurrent_cases(op):
@@ -125,11 +128,25 @@ def _verify_drafts(device):
 
 
 @case
+def _process_logits(device):
+    logits, bias = (floats(device, *shape, dtype=torch.float32) for shape in ((1, 2, 50), (1, 50)))
+    rows = {"drafts": ints(device, [[3]], torch.int64), "slots": ints(device, [0], torch.int64)}
+    settings, seen = logits.new_tensor([[1, 0, 1, 0, 2, 1, 1, 0]]), ints(device, [[3] * 50], torch.int32)
+    tables = {"settings": settings, "seen": seen, "bias": bias, "masks": seen.new_zeros(1, 2, 2)}
+    return process_logits, {"logits": logits} | rows | tables
+
+
+@case
 def _commit_tokens(device):
-    tokens, stops = ints(device, [[1, 2, 3], [4, -1, -1]], torch.int64), torch.arange(5, device=device) == 2
-    rows = {"positions": ints(device, [3, 4]), "limits": ints(device, [9, 9]), "kept": tokens.new_zeros(2, 16)}
-    latest, counts = ints(device, [0, 0], torch.int64), ints(device, [0, 0])
-    return commit_tokens, {"tokens": tokens, "stops": stops} | rows | {"latest": latest, "counts": counts}
+    tokens, stops = ints(device, [[1, 2, 3], [4, -1, -1]], torch.int64), torch.arange(10, device=device).view(2, 5) == 2
+    tables = {"slots": ints(device, [0, 1], torch.int64), "stops": stops, "seen": torch.zeros_like(stops).int()}
+    rows = {"positions": ints(device, [3, 4]), "lengths": ints(device, [2, 3]), "limits": ints(device, [9, 9])}
+    kept = {
+        "kept": tokens.new_zeros(2, 16),
+        "latest": ints(device, [0, 0], torch.int64),
+        "counts": ints(device, [0, 0]),
+    }
+    return commit_tokens, {"tokens": tokens} | tables | rows | kept
 
 
 @case

@@ -54,9 +54,10 @@ def test_generation_finds_the_first_broken_row_that_it_reaches(device, function,
 @pytest.mark.parametrize("commit", [commit_tokens, reference.commit_tokens])
 def test_a_broken_row_ends_a_request_unless_it_has_ended(device, commit):
     tokens = torch.tensor([[4, NOT_FINITE], [9, NOT_FINITE], [4, NOT_FINITE], [NOT_FINITE, -1]], device=device)
-    stops = (torch.arange(10, device=device) == 9).to(torch.uint8)
+    slots, seen = torch.arange(4, device=device), torch.ones(4, 10, dtype=torch.int32, device=device)
+    stops, lengths = (torch.arange(10, device=device) == 9).to(torch.uint8).repeat(4, 1), torch.zeros_like(slots)
     positions, limits = torch.tensor([[10, 10, 10, 10], [99, 99, 11, 99]], device=device)
     table, counts = torch.full((4, 2, 16), 7, device=device), torch.empty_like(limits)
-    commit(tokens, stops, positions, limits, table[:, 1], table[:, 0, 0], counts)
+    commit(tokens, slots, stops, seen, positions, lengths, limits, table[:, 1], table[:, 0, 0], counts)
     assert table[:, 1, :2].tolist() == [[4, NOT_FINITE], [9, -1], [4, -1], [NOT_FINITE, -1]]
     assert (counts.tolist(), positions.tolist(), limits.tolist()) == ([1, 1, 1, 0], [11, 11, 11, 10], [11, 11, 11, 10])

@@ -7,6 +7,7 @@ from tritonkern.ref import verify as reference
 from tritonkern.sampling import Sampling, verify_drafts
 from tritonkern.sampling.commit import commit_tokens
 from tritonkern.sampling.filters import filter_logits
+from tritonkern.sampling.verify import verify
 
 CHANCES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.7, "min_p": 0.05}
@@ -80,7 +81,7 @@ def test_kernels_give_the_reference_tokens(device, monkeypatch, options, batch, 
 def test_filters_keep_exactly_what_a_sort_does(device, options):
     """Logits are whole numbers, so every threshold falls among ties. Both zeros occur."""
     logits, sampling = torch.randn(1, 9000, device=device).round().clamp(max=3), Sampling(1.5, **options)
-    found = filter_logits(logits, sampling.write(torch.empty(4, device=device)), filtered=True, normalized=True)
+    found = filter_logits(logits[None], torch.tensor(sampling.row(), device=device), filtered=True, normalized=True)
     kept = reference.probabilities(logits, 1.5, **options) > 0
     weights = ((logits.double() - 3) / 1.5).exp() * kept
     assert found.sums[0].tolist() == pytest.approx([block.sum().item() for block in weights[0].split(4096)], rel=1e-5)
@@ -158,14 +159,29 @@ def test_the_generator_is_philox():
 
 @pytest.mark.parametrize("commit", [commit_tokens, reference.commit_tokens])
 def test_a_stop_token_or_the_limit_ends_a_request(device, commit):
-    tokens = torch.tensor([[4, 5, -1], [4, 9, 9], [4, 5, 9], [4, 5, 6]], device=device)
-    stops = (torch.arange(10, device=device) == 9).to(torch.uint8)
+    tokens = torch.tensor([[4, 4, -1], [4, 9, 9], [4, 5, 9], [4, 5, 6]], device=device)
+    slots, seen = torch.arange(4, device=device), torch.ones(4, 10, dtype=torch.int32, device=device)
+    stops, lengths = (torch.arange(10, device=device) == 9).to(torch.uint8).repeat(4, 1), torch.zeros_like(slots)
     positions, limits = torch.tensor([[10, 10, 10, 10], [99, 99, 12, 10]], device=device)
     table, counts = torch.full((4, 2, 16), 7, device=device), torch.empty_like(limits)
-    commit(tokens, stops, positions, limits, table[:, 1], table[:, 0, 0], counts)
-    assert table[:, 1, :3].tolist() == [[4, 5, -1], [4, 9, -1], [4, 5, -1], [-1, -1, -1]]
-    assert (table[:, 0, 0].tolist(), counts.tolist()) == ([5, 9, 5, 7], [2, 2, 2, 0])
+    commit(tokens, slots, stops, seen, positions, lengths, limits, table[:, 1], table[:, 0, 0], counts)
+    assert table[:, 1, :3].tolist() == [[4, 4, -1], [4, 9, -1], [4, 5, -1], [-1, -1, -1]]
+    assert (table[:, 0, 0].tolist(), counts.tolist()) == ([4, 9, 5, 7], [2, 2, 2, 0])
     assert (positions.tolist(), limits.tolist()) == ([12, 12, 12, 10], [99, 12, 12, 10])
+    assert lengths.tolist() == [11, 11, 11, 9]
+    assert seen[:, [4, 5, 9]].tolist() == [[5, 1, 1], [3, 1, 3], [3, 3, 1], [1, 1, 1]]
+
+
+def test_each_sequence_has_its_own_settings(device):
+    """And its tokens are those that it would get alone, with only the launches that it needs."""
+    samplings = [Sampling(0.0, top_k=2), Sampling(2.0), Sampling(1.5, top_k=3), Sampling(0.7, top_p=0.4, min_p=0.1)]
+    logits, seeds = torch.randn(4, 2, 5000, device=device), torch.arange(4, device=device)
+    settings, drafts = logits.new_tensor([(*each.row(), 0) for each in samplings]), logits[:, :1].argmax(2)
+    tokens, _ = verify(logits, drafts, None, settings, seeds, None, True, True)
+    for row, each in enumerate(samplings):
+        filters = {name: getattr(each, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        alone, _ = verify_drafts(logits[None, row], drafts[None, row], seed=seeds[None, row], **filters)
+        assert torch.equal(tokens[row], alone[0])
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ pytestmark = pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("name", ["granite-tiny", "llama-scaled-rope-and-biases", "llama-experts", "qwen-moe-tiny"])
 def test_right_blocks_pass(device, name, monkeypatch):
     monkeypatch.setattr("tritonkern.timing.block_check.EXPERTS_AT_ONCE", 5)
-    checks = check_blocks(load_quickly(MODELS[name](), device).runner.decoder, [200, 500])
+    checks = check_blocks(load_quickly(MODELS[name](), device).engine.decoder, [200, 500])
     assert {(check.micro_batch, check.tokens) for check in checks} == {(200, 400), (500, 320)}
     assert all(0 < check.error < check.tolerance for check in checks)
 
 
 def test_each_mix_of_quant_types_is_a_kind(device):
-    checks = check_blocks(load_quickly(MODELS["llama-tiny"](), device).runner.decoder, [320])
+    checks = check_blocks(load_quickly(MODELS["llama-tiny"](), device).engine.decoder, [320])
     assert [(check.block, check.kind) for check in checks] == [
         (block, kind) for block in (0, 2) for kind in ("Attention", "FeedForward")
     ]
@@ -29,4 +29,4 @@ def test_wrong_routing_is_not_shared_with_the_reference(device, spoil):
         return spoil(ids), weights
 
     with wrapping_op("choose_experts", choose_wrongly), pytest.raises(CheckError, match="router"):
-        check_blocks(load_quickly(MODELS["llama-experts"](), device).runner.decoder, [320])
+        check_blocks(load_quickly(MODELS["llama-experts"](), device).engine.decoder, [320])

@@ -1,23 +1,19 @@
-"""No prompt of 1 to 131,072 tokens needs a kernel that the warm-up did not compile, by Triton's own keys for AMD."""
-
-from copy import copy
+"""No pass of any length needs a kernel that the warm-up did not compile, by Triton's own keys for AMD."""
 
 import pytest
 import torch
 
 from tests.processes import run_without_interpreter
-from tritonkern.engine import plan
+from tritonkern.engine.passes import PromptChunk
 from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.engine.warmup import model_launches
 from tritonkern.mmq.tiles import Gemm, choose
-from tritonkern.nets.decoder import layer_kinds, weights_of
+from tritonkern.nets.decoder import weights_of
 from tritonkern.runtime.compiling import variant
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.launch import recording
 from tritonkern.synthetic.model import synthetic_model
-
-LONGEST = 131072
 
 
 def test_no_length_needs_a_variant_outside_the_warmed_set(request):
@@ -52,30 +48,19 @@ def telling_lengths(decoder, props, longest):
 
 
 def missed_kernels(file, props):
-    # With five slots the KV cache starts below 2 GiB, and grows past it.
-    made = make_plan(file, torch.device("meta"), slots=5, mtp=None)
+    made = make_plan(file, torch.device("meta"), slots=5, mtp=None, free_on=lambda _: 64 << 30)
     warmed = {variant(launch, props) for launch in model_launches(made, props)}
-    decoder = copy(made.meta_model)
-    decoder.layers = [*layer_kinds(decoder.layers), decoder.layers[-1]]
-    runner, missed, sides = Runner(decoder, made), {}, set()
-    lengths = telling_lengths(decoder, props, runner.micro_batch)
-    for capacity, tried in (0, lengths), (0, [LONGEST - 1, LONGEST]), (made.context, lengths[::4]):
-        runner.reserve(capacity)
-        for length in tried:
-            tokens = torch.zeros(length, dtype=torch.int64, device="meta")
-            with recording(props) as launches:
-                list(runner.all_logits(tokens))
-                runner.clear()
-                runner.prefill(tokens)
-                runner.decode(tokens[None, :1])
-            sides.add(max(runner.cache.sizes()) >= 2**31)
-            missed |= {launch.kernel.__name__: length for launch in launches if variant(launch, props) not in warmed}
-    assert sides == {False, True}
+    runner, missed = Runner(made.meta_model.shortened(), made), {}
+    for index, length in enumerate(telling_lengths(runner.decoder, props, made.micro_batch())):
+        sequences = min((1, 1, 3, 5)[index % 4], length)
+        chunks = [PromptChunk([0] * len(range(slot, length, sequences)), slot, 0) for slot in range(sequences)]
+        with recording(props) as launches:
+            list(runner.logits(runner.prefill(chunks, True).outputs, 0, length % 512))
+        missed |= {launch.kernel.__name__: length for launch in launches if variant(launch, props) not in warmed}
     return missed
 
 
 if __name__ == "__main__":
-    plan.free_bytes = lambda device: 64 << 30
     for arch in ("gfx90a", "gfx1151"):
         for file in (synthetic_model("nemotron-super", 8), synthetic_model("qwen-27b", 4)):
             assert not (missed := missed_kernels(file, KNOWN_DEVICES[arch])), (arch, file.name, missed)

@@ -2,8 +2,8 @@
 
     out = softmax(scale * q k^T) v, over each token's own and earlier positions
 
-A program takes one KV head of one sequence, and BLOCK_M rows. A row is a (token, query head) pair, so the heads of a GQA
-group load their keys once. It folds in BLOCK_N keys at a time, by online softmax. pages.py loads them.
+A program takes one KV head of one sequence, and BLOCK_M rows. A row is a (token, query head) pair, so the heads of a
+GQA group load their keys once. It folds in BLOCK_N keys at a time, by online softmax. pages.py loads them.
 
 Decoding is split-KV (flash-decoding): key block j goes to split j % KV_SPLITS, and a second kernel merges the splits.
 That depends on positions alone, and no token's dots read a later token's values, so the result is batch-invariant.
@@ -198,7 +198,7 @@ def attention_kernel(
     )  # fmt: skip
 
     if sinks is not None:
-        running_sum += tl.exp2(tl.load(sinks + heads) * LOG2_E - running_max)
+        running_sum += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2_E - running_max, 127.0))
     # A row that saw no key has a running sum of 0. It weighs nothing in the merge.
     running_sum = tl.maximum(running_sum, 1e-30)
     out_rows, columns = (tokens * (S.KV_HEADS * S.GQA_GROUP) + heads) * S.KV_SPLITS + split, tl.arange(0, S.BLOCK_V)

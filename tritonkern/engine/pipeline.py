@@ -1,7 +1,7 @@
 """Pipeline parallelism: runs all but the last stage of a split model, each on its own stream and graphs.
 
-The last stage is the runner, on the caller's stream. Each stage gets a prefill's header from the host, so it can start a
-pass before the later stages have ended the last. A decode step starts on the last stage, which has each row's tokens
+The last stage is the runner, on the caller's stream. Each stage gets a prefill's header from the host, so it can start
+a pass before the later stages have ended the last. A decode step starts on the last stage, which has each row's tokens
 and position: they go to the first stage, and the positions come back down beside the residual.
 
 A stage's stream waits for the caller's stream on its device when a pass starts, and the other way round when it ends.

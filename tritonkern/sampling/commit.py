@@ -59,10 +59,10 @@ def _launch(
 ) -> None:
     """Cut each row of `tokens` [B, n], padded with -1, at its limit or after a token that `stops` [slots, V] marks.
 
-    What is left goes to `kept` [B, 16], its last token to `latest` [B], and its length to `counts` [B]. It is counted in
-    `seen` [slots, V], as `process_logits` reads that. `positions` [B] advance by that length, `lengths` are one less,
-    and a stop token lowers `limits` [B] to the position after it. NOT_FINITE ends a request too: it goes to `kept`, and
-    is not counted.
+    What is left goes to `kept` [B, 16], its last token to `latest` [B], and its length to `counts` [B]. It is counted
+    in `seen` [slots, V], as `process_logits` reads that. `positions` [B] advance by that length, `lengths` are one
+    less, and a stop token lowers `limits` [B] to the position after it. NOT_FINITE ends a request too: it goes to
+    `kept`, and is not counted.
     """
     launch(
         commit_kernel, props_of(tokens), (len(tokens),),
