@@ -13,7 +13,8 @@ def speed(acceptance, per_draft, batch=1, fixed=None):
         policy.begin()
         while tokens < 256 * reply * batch:
             shape, _ = policy.choose(batch, [None] * batch, True, fixed)
-            assert batch * ((length := shape.drafts) + 1) <= 64
+            length = shape.drafts
+            assert batch * (length + 1) <= 64
             policy.note_time(shape, 1 + per_draft * length)
             seconds += 1 + per_draft * length
             for _ in range(batch):

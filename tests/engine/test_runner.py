@@ -10,7 +10,7 @@ from tritonkern.timing.teacher_forcing import TeacherForcing
 
 @pytest.mark.parametrize("make", [smallest_nemotron, smallest_qwen])
 def test_kernels_agree_with_the_references(device, monkeypatch, make):
-    """Through the kernels: a ragged pass that is padded to a length with 16-bit types, a short one, and a decode step."""
+    """Through the kernels: a ragged pass, padded to a length with 16-bit types, a short one, and a decode step."""
     tokens, model = [token % 300 for token in TOKENS[:74]], load_quickly(make(), device, batch=2, context=80)
     assert model.engine.decoder.dtype == torch.bfloat16
     runner, steps = model.engine.runner, model.engine.steps

@@ -122,7 +122,7 @@ arrivals = st.builds(
     st.lists(st.tuples(st.lists(arrivals, max_size=3), st.integers(1, 30), st.none() | st.integers(0, 9)), max_size=25),
 )
 def test_no_page_leaks_or_is_shared_wrongly_and_no_request_starves(monkeypatch, slots, pages, states, steps):
-    """The smallest pool just holds the longest sequence. At the end, newcomers keep coming until the others are done."""
+    """The smallest pool just holds the longest sequence. At the end, newcomers come until the others are done."""
     monkeypatch.setattr(module, "LEAST_SHARED", 3), monkeypatch.setattr(module, "STATE_INTERVAL", 6)
     device, unfinished = Device(slots, pages, states), []
     scheduler = device.scheduler

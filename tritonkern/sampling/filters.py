@@ -187,7 +187,7 @@ def radix_select_kernel(
     if radix_pass < PASSES:
         tl.store(prefixes + now, prefix, block == 0)
         tl.store(targets + now, target, block == 0)
-        leading = order >> (RADIX_BITS * (PASSES - 1 - radix_pass)).to(tl.uint32)
+        leading = order >> tl.cast((PASSES.value - 1 - radix_pass) * RADIX_BITS.value, tl.uint32)
         matching = tl.where(leading >> RADIX_BITS == prefix.to(tl.uint32), weights, 0.0)
         reaching = (leading & (RADIX - 1)).to(tl.int32)[None, :] >= digits[:, None]
         histogram = tl.sum(tl.where(reaching, matching[None, :], 0.0), 1)

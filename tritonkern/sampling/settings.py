@@ -89,13 +89,6 @@ def request_seed(seed: int | None, index: int) -> int:
     return (as_integer("seed", seed) + index * ROW_SPACING + 2**63) % 2**64 - 2**63
 
 
-def request_seed(seed: int | None, index: int) -> int:
-    """The int64 seed of a call's prompt number `index`. With None it comes from torch's generator."""
-    if seed is None:
-        return int(torch.randint(2**62, (), device="cpu"))
-    return (as_integer("seed", seed) + index * ROW_SPACING + 2**63) % 2**64 - 2**63
-
-
 def row_seeds(seed: int | None, rows: int, device: torch.device) -> Tensor:
     """`request_seed` for each row, made on the device. With None they come from torch's generator for that."""
     if seed is None:
