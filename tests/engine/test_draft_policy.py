@@ -42,7 +42,7 @@ def test_a_large_batch_costs_little(batch, acceptance, per_draft):
         ([0.01], False, (StepShape(1, 0, False), [])),
         ([0.99], False, (StepShape(1, 7, False), [0])),
         ([0.99], True, (StepShape(1, 7, False), [0])),
-        ([0.3], True, (StepShape(1, 3, True), [])),
+        ([0.3], True, (StepShape(1, 5, True), [])),
         ([None, 0.95, 0.3, None], True, (StepShape(4, 5, True), [1])),
     ],
 )

@@ -30,7 +30,7 @@ SAMPLINGS = (
 def weights(request, device):
     """Dense, and small enough that a step of the references takes milliseconds."""
     hybrid = smallest_qwen(experts=0, top_k=0, shared_ffn=0, architecture="qwen35")
-    llama = resized("llama-tiny", pattern="*", hidden_size=64, heads=2, kv_heads=1, head_dim=32, ffn=32, vocabulary=300)
+    llama = resized("llama-tiny", pattern="*", hidden_size=64, heads=1, kv_heads=1, ffn=32, vocabulary=300)
     with using_references():
         is_hybrid = request.param == "hybrid"
         return load_quickly(hybrid if is_hybrid else llama, device, mtp=is_hybrid or None, context=64, batch=3)
@@ -144,7 +144,7 @@ def test_logprobs_are_those_of_the_raw_logits(weights, share_passes):
         assert [each.token for each in given] == prompt[1:] + result.tokens
         near = {"abs": 0.1 if model.device.type == "cuda" else 1e-4}
         for row, (token, logprob, top) in zip(expected, given, strict=True):
-            assert logprob == pytest.approx(row[token], **near)
+            assert logprob == pytest.approx(row[token].item(), **near)
             assert [value for _, value in top] == pytest.approx(row.topk(len(top)).values.tolist(), **near)
 
 
@@ -187,7 +187,7 @@ def test_the_pause_follows_the_device_s_speed():
 def failing_at(token, fail):
     def embed(call, args):
         rows = call(args)
-        return rows if args["ids"] is None else fail(rows, args["ids"].flatten() == token)
+        return rows if args["ids"] is None else fail(rows, args["ids"].view(*rows.shape[:-1], 1) == token)
 
     return wrapping_op("expand", embed)
 
@@ -207,7 +207,7 @@ class BrokenGrammar(Odd):
     ("fail", "options", "error"),
     [
         (run_out_of_memory, {}, torch.OutOfMemoryError),
-        (lambda rows, chosen: rows.masked_fill(chosen[:, None], torch.nan), {}, NotFiniteError),
+        (lambda rows, chosen: rows.masked_fill(chosen, torch.nan), {}, NotFiniteError),
         (lambda rows, chosen: rows, {"constraint": BrokenGrammar(9)}, KeyError),
     ],
 )
@@ -219,6 +219,7 @@ def test_a_request_that_fails_harms_no_other(weights, fail, options, error):
     expected, faulty = [alone(engine, each) for each in sound], Request([299] * 15, 6, share_passes=True, **options)
     with failing_at(299, fail):
         outputs = run(engine, sound[0], faulty, *sound[1:])
+    assert [outputs[each][-1].error for each in sound] == [None] * 3
     assert [reply(outputs[each]) for each in sound] == expected
     assert outputs[faulty][-1].finish_reason == "error" and isinstance(outputs[faulty][-1].error, error)
 

@@ -171,7 +171,7 @@ def test_requests_that_come_together_read_what_they_share_once():
 
 
 def test_a_long_history_outlives_short_requests_but_not_for_ever():
-    for others, read in (30, 10), (400, 3010):
+    for others, read in (30, 10), (700, 3010):
         device, history = Device(1, 400, 8, 128), list(range(3000))
         device.run(sequence(history), *(sequence([other + 1] * 50) for other in range(others)))
         assert device.run(sequence(history + [1] * 10)) == read

@@ -119,6 +119,11 @@ class Engine:
                 raise
 
     def _step(self) -> None:
+        """On the CPU work is done as it is queued, so decoding comes first. A first token never waits for a second."""
+        if not self.lookahead and self.decoding.needs_step:
+            self._decode()
+            self._in_flight.receive()
+            self._sweep()
         admissions, passes = self.scheduler.schedule(self._budget())
         for admission in admissions:
             self._attempt([admission.sequence], partial(self.prefilling.admit, admission))
@@ -126,9 +131,9 @@ class Engine:
             if chunks := [chunk for chunk in chunks if not chunk.sequence.ended]:
                 self._attempt([chunk.sequence for chunk in chunks], partial(self.prefilling.run_pass, chunks))
         self._sweep()
-        has_decoded = self.decoding.needs_step and self._decode()
+        has_decoded = self.lookahead and self.decoding.needs_step and self._decode()
         is_reading = any(job.unread for job in self.scheduler.running)
-        # What is left in flight keeps the device busy. It is never a first token, which would come late.
+        # What is left in flight keeps the device busy.
         self._in_flight.receive(self.lookahead if has_decoded or (is_reading and not self.decoding.rows) else 0)
         self._sweep()
 

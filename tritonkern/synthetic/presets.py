@@ -90,6 +90,10 @@ PRESETS = {
         _QWEN_TINY, pattern="DDD*" * 16, hidden_size=5120, vocabulary=248320, heads=24, kv_heads=4, ssm_heads=48,
         ssm_groups=16, ffn=17408,
     ),
+    "qwen-35b": replace(
+        _QWEN_TINY, architecture="qwen35moe", pattern="DDD*" * 10, hidden_size=2048, vocabulary=248320, heads=16,
+        ssm_heads=32, ssm_groups=16, ffn=512, experts=256, top_k=8, shared_ffn=512,
+    ),
     "qwen-tiny": _QWEN_TINY,
     "qwen-moe-tiny": replace(_QWEN_TINY, architecture="qwen35moe", ffn=256, experts=12, top_k=3, shared_ffn=512),
     "qwen3-tiny": _QWEN3_TINY,
