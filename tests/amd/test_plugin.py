@@ -6,7 +6,7 @@ from tests.amd.plugin import Emulation
 from tests.kernels import kernels_of_the_package
 
 
-@pytest.mark.parametrize("left_out", [[], [""]])
+@pytest.mark.parametrize("left_out", [[], ["sum_partials"]])
 def test_a_sample_that_leaves_out_a_kernel_fails(left_out):
     options = SimpleNamespace(markexpr="sample", keyword="", deselect=None, collectonly=False)
     config = SimpleNamespace(option=options, args_source=pytest.Config.ArgsSource.TESTPATHS)
