@@ -210,7 +210,9 @@ def test_every_format_is_batch_invariant_across_tiles(kind, device):
 @pytest.mark.parametrize("sums", [4, 8])
 def test_sliced_k_split_k_and_serial_split_k_add_up_in_one_order(sums, device):
     (w, _), x = weight("Q4_K", (64, 1280), device), torch.randn(16, 1280, device=device).half()
-    tiles = [Tile(16, rows, 128 * n, n, 2, 1, n) for rows, n in ((8, sums), (16, sums // 2), (16, 1))]
+    # As in RDNA's own tiles: with fewer rows its dot is no WMMA, and a second stage spills.
+    fewest_rows, stages = (16, 1) if props_of(x).family == "rdna" else (8, 2)
+    tiles = [Tile(16, rows, 128 * n, n, stages, 1, n) for rows, n in ((fewest_rows, sums), (16, sums // 2), (16, 1))]
     tiles += [tiles[-1]._replace(serial_split_k=serial) for serial in (2, 4)]
     outs = torch.empty(len(tiles), 16, 64, device=device)
     for out, tile in zip(outs, tiles, strict=True):

@@ -57,6 +57,10 @@ def prefill_choice(props: DeviceProps, gemm: Gemm, stream_k: bool | None, layout
     if props.family == "rdna":
         stream_k = bool(stream_k)  # with so few CUs, little of the last wave is idle
         would_spill |= stream_k or layout.kind == "grid" or layout.codes.width < 4
+        if layout.kind == "grid":
+            # LLVM leaves out a wait for LDS at a pipelined loop's barrier if the loop follows a scalar load, here of
+            # the grid's address. That is a race.
+            tile = tile._replace(num_stages=1)
     if would_spill:
         tile = tile._replace(block_n=min(tile.block_n, 64))
     return tile, prefill_split(props, gemm, tile, stream_k)
