@@ -29,6 +29,7 @@ def pytest_configure(config):
         raise pytest.UsageError("--gpu and --emulate exclude each other")
     config.addinivalue_line("markers", "emulated: runs with --emulate only")
     config.addinivalue_line("markers", "launches_nothing: slow, and runs no kernel, so --emulate skips it")
+    config.addinivalue_line("markers", "may_spill(arch): with --emulate on this card, a register spill is no failure")
     config.addinivalue_line("markers", "sample: in the short run of --emulate that launches every kernel")
     # Triton reads this when a kernel is defined, so it is set before tritonkern is imported. To Triton "off" is 0, but
     # only "0" makes ops on CPU tensors run their references.

@@ -21,6 +21,7 @@ from tritonkern.runtime.lang.common import INTERPRETED
 from tritonkern.runtime.launch import Launch, redirecting
 from tritonkern.validation.inspect.machine_code import spilled_registers
 
+SPILL = "registers spill"
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _decoded = lru_cache(128)(Program)
 
@@ -127,5 +128,5 @@ class Device:
             outcome = program.launch(launch.grid, binary.warps, binary.lds_bytes, values, self.races)
         if binary.spills:
             constants = (f"{name}={getattr(value, 'name', value)}" for name, value in launch.options.items())
-            outcome.findings[f"{binary.spills} registers spill", ", ".join(constants)] += 1
+            outcome.findings[f"{binary.spills} {SPILL}", ", ".join(constants)] += 1
         self.runs.append(Run(launch.kernel.__name__, program, outcome))

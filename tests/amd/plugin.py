@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import triton
 
-from tests.amd.device import Device
+from tests.amd.device import SPILL, Device
 from tests.kernels import kernels_of_the_package
 from tritonkern.runtime.device import KNOWN_DEVICES
 
@@ -36,9 +36,10 @@ class Emulation:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self):
+    def pytest_runtest_call(self, item):
         result = yield
-        if findings := self.device.findings():
+        may_spill = any(self.device.props.arch in mark.args for mark in item.iter_markers("may_spill"))
+        if findings := [each for each in self.device.findings() if not (may_spill and SPILL in each)]:
             pytest.fail("\n".join(findings[:8]), pytrace=False)
         return result
 

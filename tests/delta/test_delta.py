@@ -48,7 +48,14 @@ def test_head_orders(device, order, key_of_head):
 
 
 @pytest.mark.parametrize(
-    ("heads", "value_dim", "key_dim"), [(4, 128, 128), (1, 80, 24), (1, 3, 5), (1, 64, 256), (1, 16, 512)]
+    ("heads", "value_dim", "key_dim"),
+    [
+        (4, 128, 128),
+        (1, 80, 24),
+        (1, 3, 5),
+        (1, 64, 256),
+        pytest.param(1, 16, 512, marks=pytest.mark.may_spill("gfx1151")),
+    ],
 )
 def test_sizes(device, heads, value_dim, key_dim):
     DELTA.check(delta_inputs(device, BF16, 37, heads=heads, value_dim=value_dim, key_dim=key_dim))

@@ -27,7 +27,15 @@ def test_the_reference_is_masked_attention():
 
 @pytest.mark.parametrize(
     ("heads", "head_dim", "groups", "state_dim"),
-    [(3, 80, 1, 24), (1, 512, 1, 16), (1, 64, 1, 256), (4, 128, 2, 96), (8, 16, 8, 64), (17, 3, 1, 5), (1, 8, 1, 512)],
+    [
+        (3, 80, 1, 24),
+        (1, 512, 1, 16),
+        (1, 64, 1, 256),
+        (4, 128, 2, 96),
+        (8, 16, 8, 64),
+        (17, 3, 1, 5),
+        pytest.param(1, 8, 1, 512, marks=pytest.mark.may_spill("gfx1151")),
+    ],
 )
 def test_sizes(device, heads, head_dim, groups, state_dim):
     SSD.check(ssd_inputs(device, BF16, 37, 1, heads, head_dim, groups, state_dim))

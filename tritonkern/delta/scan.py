@@ -34,7 +34,7 @@ from tritonkern.recurrent.sequences import (
     sequence_bounds,
     token_rows,
 )
-from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state
+from tritonkern.recurrent.state import advance_state, load_keys, load_state, store_state, transposed_slice
 from tritonkern.recurrent.tiles import mfma_options, rescan_warps
 from tritonkern.runtime.lang.amd import chained
 from tritonkern.runtime.lang.nvidia import pdl_wait
@@ -86,8 +86,8 @@ def delta_scan_kernel(
 
         predicted, out = tl.zeros((BLOCK_V, CHUNK), tl.float32), tl.zeros((BLOCK_V, CHUNK), tl.float32)
         for s in tl.static_range(len(state)):
-            predicted = chunk_dot(state[s], keys[s].T, predicted, DOT_DTYPE)
-            out = chunk_dot(state[s], queries[s].T, out, DOT_DTYPE)
+            predicted = chunk_dot(state[s], transposed_slice(keys, s), predicted, DOT_DTYPE)
+            out = chunk_dot(state[s], transposed_slice(queries, s), out, DOT_DTYPE)
         error = values.to(tl.float32) - predicted * key_decay[None, :]
         out = chunk_dot(error, mix, out * query_decay[None, :], DOT_DTYPE)
         store_tokens(o, o_stride, first, end, head, column, VALUE_DIM, out.T)

@@ -6,9 +6,10 @@ Slices also keep the padding small when the number of keys is no power of two.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from tritonkern.recurrent.blocks import load_tokens
-from tritonkern.recurrent.chunks import chunk_dot
+from tritonkern.recurrent.chunks import chunk_dot, pinned_half
 
 
 @triton.jit
@@ -59,11 +60,24 @@ def store_state(
 
 
 @triton.jit
+def transposed_slice(keys: tl.tuple, i: tl.constexpr) -> tl.tensor:
+    """keys[i].T, as a dot's right operand.
+
+    Triton's AMD backend converts every slice to the operand layout as soon as it is loaded. Above 128 keys that would
+    spill, so a slice is pinned, and converted only here.
+    """
+    x = keys[i]
+    if is_hip() and len(keys) * x.shape[1] > 128 and not x.dtype.is_fp32():
+        x = pinned_half(x)
+    return x.T
+
+
+@triton.jit
 def inner_products(a: tl.tuple, b: tl.tuple, DOT_DTYPE: tl.constexpr) -> tl.tensor:
     """a b^T, from slices of both."""
-    acc = chunk_dot(a[0], b[0].T, None, DOT_DTYPE)
+    acc = chunk_dot(a[0], transposed_slice(b, 0), None, DOT_DTYPE)
     for i in tl.static_range(1, len(a)):
-        acc = chunk_dot(a[i], b[i].T, acc, DOT_DTYPE)
+        acc = chunk_dot(a[i], transposed_slice(b, i), acc, DOT_DTYPE)
     return acc
 
 

@@ -28,6 +28,8 @@ def chunk_tile(props: DeviceProps, is_bf16: bool, keys: int, values: int) -> Chu
     """The largest tile that does not spill. A wave owns 16 values. Inputs other than bf16 make two operands each."""
     if props.backend == "cpu":
         tile = ChunkTile(chunk=64, block_v=64, block_k=128, warps=4, stages=1)
+    elif keys > 128 and props.family == "rdna":  # more waves, so that each holds less of a chunk's keys
+        return fit_tile(wide_state_tile(keys), keys, values)._replace(warps=8)
     elif keys > 128:
         tile = wide_state_tile(keys)
     elif props.family == "rdna":

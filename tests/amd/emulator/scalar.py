@@ -72,6 +72,7 @@ OPS: dict[str, tuple[str, Function, str | None]] = {
     "cvt_f32_i32": ("fi", same, None),
     "cvt_f32_u32": ("fu", same, None),
     "cvt_f32_f16": ("fh", same, None),
+    "cvt_hi_f32_f16": ("fu", lambda a: (a >> 16).astype(np.uint16).view(np.float16), None),
     "cvt_i32_f32": ("if", math.to_integer(np.int32), None),
     "cvt_u32_f32": ("uf", math.to_integer(np.uint32), None),
 }
