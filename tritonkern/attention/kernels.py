@@ -82,7 +82,7 @@ def _scores(q: Queries, cache: CachePointers, row: tl.tensor, S: tl.constexpr) -
         k = load_block(cache, row, None, 0, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
         scores = dot(q.rows, tl.trans(k))
     else:
-        scores = tl.zeros([S.BLOCK_M, S.BLOCK_N], tl.float32)
+        scores = tl.full([S.BLOCK_M, S.BLOCK_N], 0.0, tl.float32)
         for column in tl.range(0, S.HEAD_DIM, S.BLOCK_K, num_stages=1):
             queries = tl.load(q.rows + column, column + tl.arange(0, S.BLOCK_K)[None, :] < S.HEAD_DIM, 0.0)
             k = load_block(cache, row, None, column, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
@@ -120,8 +120,8 @@ def _attend_split(
     """Every KV_SPLITS-th block from `first_key`. The tile's first token sees keys up to `first_end`, its last `end`."""
     STRIDE: tl.constexpr = S.KV_SPLITS * S.BLOCK_N
     running_max = tl.full([S.BLOCK_M], NO_SCORE, tl.float32)
-    running_sum = tl.zeros([S.BLOCK_M], tl.float32)
-    acc = tl.zeros([S.BLOCK_M, S.BLOCK_V], tl.float32)
+    running_sum = tl.full([S.BLOCK_M], 0.0, tl.float32)
+    acc = tl.full([S.BLOCK_M, S.BLOCK_V], 0.0, tl.float32)
     page, first_masked = _page_of(table, first_key, end, S), first_key
     if not S.SAVE_REGISTERS and S.WINDOW == 0:
         # Blocks that every row sees whole need no mask.

@@ -16,8 +16,8 @@ VALUE_TOKENS = tl.constexpr(reference.VALUE_TOKENS)
 
 
 class CachePointers(NamedTuple):
-    keys: tl.tensor
-    values: tl.tensor  # None in a latent cache
+    k: tl.tensor
+    v: tl.tensor  # None in a latent cache. A Triton tuple has an attribute `values` of its own
     scales: tl.tensor  # None unless it is q8_0
 
 
@@ -36,14 +36,14 @@ def load_block(
     Unless `count` is None, values from that one on are zero, and keys are anything. q8_0 is dequantized here.
     """
     rows, columns = tl.arange(0, BLOCK_N)[:, None], column + tl.arange(0, BLOCK_D)[None, :]
-    if IS_VALUE and cache.values is not None:
-        block = tl.load(cache.values + row * HEAD_DIM + _value_offsets(rows, columns, HEAD_DIM), columns < HEAD_DIM, 0)
+    if IS_VALUE and cache.v is not None:
+        block = tl.load(cache.v + row * HEAD_DIM + _value_offsets(rows, columns, HEAD_DIM), columns < HEAD_DIM, 0)
     else:
-        block = tl.load(cache.keys + row * HEAD_DIM + (rows * HEAD_DIM + columns), columns < HEAD_DIM, 0)
+        block = tl.load(cache.k + row * HEAD_DIM + (rows * HEAD_DIM + columns), columns < HEAD_DIM, 0)
     if cache.scales is not None:
         GROUPS: tl.constexpr = (HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK
         scales = cache.scales + row * 2 * GROUPS
-        if IS_VALUE and cache.values is not None:
+        if IS_VALUE and cache.v is not None:
             scales += GROUPS
         groups = column // Q8_0_BLOCK + tl.arange(0, BLOCK_D // Q8_0_BLOCK)[None, :]
         factors = tl.load(scales + (rows * 2 * GROUPS + groups), groups < GROUPS, 0.0)[:, :, None]
@@ -71,7 +71,7 @@ def store_token(
     """Write a token's float32 x [kv_heads, BLOCK_D] to `row` of its heads' `pages`, given by their first rows."""
     columns = tl.arange(0, x.shape[1])[None, :]
     if cache.scales is None:
-        stored = downcast(x, cache.keys.dtype.element_ty)
+        stored = downcast(x, cache.k.dtype.element_ty)
     else:
         GROUPS: tl.constexpr = (HEAD_DIM + Q8_0_BLOCK - 1) // Q8_0_BLOCK
         grouped = tl.reshape(tl.where(columns < HEAD_DIM, x, 0.0), x.shape[0], x.shape[1] // Q8_0_BLOCK, Q8_0_BLOCK)
@@ -85,7 +85,7 @@ def store_token(
         codes = tl.floor(tl.div_rn(grouped, tl.where(divisors > 0, divisors, 1.0)) + 0.5)
         stored = tl.reshape(tl.clamp(codes, -127.0, 127.0).to(tl.int8), x.shape)
     if IS_VALUE:
-        pointers = cache.values + pages * HEAD_DIM + _value_offsets(row, columns, HEAD_DIM)
+        pointers = cache.v + pages * HEAD_DIM + _value_offsets(row, columns, HEAD_DIM)
     else:
-        pointers = cache.keys + (pages + row) * HEAD_DIM + columns
+        pointers = cache.k + (pages + row) * HEAD_DIM + columns
     tl.store(pointers, stored, kept & (columns < HEAD_DIM))
