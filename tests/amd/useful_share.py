@@ -51,7 +51,7 @@ def measure(arch: str, products: int, call: Callable[[], object]) -> dict[str, f
     """The useful share of a call that needs so many multiply-adds, and the cycles of each kind for a needed one."""
     with Device(KNOWN_DEVICES[arch], races=False).active() as device:
         call()
-    cycles, needed = executed_cycles(device), products / RATES[arch].products[16]
+    cycles, needed = executed_cycles(device), products / RATES[arch].macs[16]
     return {"useful share": needed / cycles.total()} | {kind: cycles[kind] / needed for kind in KINDS}
 
 
