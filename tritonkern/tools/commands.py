@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from tritonkern.tools import bench_pp, bench_tg, chat, check, generate, inspect, plan, tune
+from tritonkern.tools import bench_pp, bench_tg, chat, check, generate, inspect, plan, serve, tune
 
 
 def _add_command(commands: Any, name: str, module: ModuleType) -> None:
@@ -19,6 +19,7 @@ def run(arguments: Sequence[str] | None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_command(commands, "generate", generate)
     _add_command(commands, "chat", chat)
+    _add_command(commands, "serve", serve)
     _add_command(commands, "plan", plan)
     benchmarks = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
     _add_command(benchmarks, "pp", bench_pp)

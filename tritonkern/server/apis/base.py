@@ -1,0 +1,143 @@
+"""What an API must say about a request and its replies, and what the APIs that take messages share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from tritonkern.model.options import Options
+from tritonkern.model.reply import Piece, Reply
+from tritonkern.runtime.errors import TooLargeError
+from tritonkern.server.apis.fields import ChatControls, Controls
+from tritonkern.server.errors import ApiError, ContextError
+from tritonkern.server.jobs import Choice, Job
+from tritonkern.server.service import Service
+from tritonkern.server.settings import MAX_SEQUENCES
+from tritonkern.server.wire import Json, event
+from tritonkern.text.messages import normalize_messages
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Api(ABC):
+    """One request. A subclass's constructor takes the service and the body.
+
+    The constructor, `prepare` and `whole` run off the event loop. The other methods give a stream's events.
+    """
+
+    # Whether a prompt that is too long is an event of the stream, instead of a status.
+    streams_overflow = False
+
+    @abstractmethod
+    def __init__(self, service: Service, body: Json) -> None: ...
+
+    def ask(self, service: Service, controls: Controls, prompts: list[Any], **keywords: Any) -> None:
+        if len(prompts) * controls.n > MAX_SEQUENCES:
+            raise ValueError(f"prompt and n ask for {len(prompts) * controls.n} sequences; the limit is {MAX_SEQUENCES}")
+        keywords = service.defaults | controls.keywords() | keywords
+        if controls.ignore_eos and keywords.keys() & {"json_schema", "grammar"}:
+            raise ValueError("ignore_eos cannot be combined with a schema or a grammar, which ends the reply")
+        if not 0 <= keywords.get("max_tokens", -1) <= service.model.context:
+            keywords["max_tokens"] = service.model.context
+        self.service, self.prompts, self.options = service, prompts, Options(**keywords, share_passes=True)
+        self.stream, self.n, self.created = controls.stream, controls.n, int(time.time())
+
+    def prepare(self) -> list[Reply]:
+        return [self._prepare(prompt, index) for prompt in self.prompts for index in range(self.n)]
+
+    def _prepare(self, prompt: Any, index: int) -> Reply:
+        model = self.service.model
+        try:
+            return model.prepare(prompt, self.options, index)
+        except TooLargeError:
+            if (tokens := len(model.encode(prompt, self.options))) < model.context:
+                raise
+            raise ContextError(tokens, model.context) from None
+
+    @abstractmethod
+    def whole(self, job: Job) -> Any:
+        """The body of an answer that is not streamed."""
+
+    def opening(self, job: Job) -> bytes:
+        return b""
+
+    @abstractmethod
+    def delta(self, choice: Choice, piece: Piece) -> bytes: ...
+
+    @abstractmethod
+    def ending(self, choice: Choice) -> bytes: ...
+
+    def closing(self, job: Job) -> bytes:
+        return b""
+
+    def ping(self) -> bytes:
+        return b":\n\n"
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body)
+
+
+class ChatApi(Api):
+    def ask_chat(
+        self, service: Service, controls: ChatControls, messages: list[Json], thinking: bool | None = None, **given: Any
+    ) -> None:
+        """`thinking` is the client's wish, which the command line's and the request's template arguments override."""
+        messages = normalize_messages(messages)
+        if not service.takes_late_system:
+            messages = _one_system_message(messages)
+        variables: Json = {"enable_thinking": True} if thinking else {}
+        variables |= service.template_args
+        if thinking is False or controls.reasoning_effort == "none":
+            variables["enable_thinking"] = False
+        elif controls.reasoning_effort:
+            variables["reasoning_effort"] = controls.reasoning_effort
+        continues = _continues(controls, messages)
+        if controls.add_generation_prompt is False and not continues:
+            variables["add_generation_prompt"] = False
+        given = {name: value for name, value in given.items() if value is not None}
+        self.ask(
+            service,
+            controls,
+            [messages],
+            template_args=variables | controls.chat_template_kwargs,
+            continue_final_message=continues,
+            parallel_tool_calls=controls.parallel_tool_calls,
+            **given,
+        )
+
+    def prompt_tokens(self) -> list[int]:
+        return self.service.model.encode(self.prompts[0], self.options)
+
+
+def _continues(controls: ChatControls, messages: list[Json]) -> bool:
+    """A last message from the assistant is continued, as Anthropic's API and llama-server do."""
+    if controls.continue_final_message and controls.add_generation_prompt:
+        raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
+    if controls.continue_final_message is not None:
+        return controls.continue_final_message
+    if controls.add_generation_prompt is not None or messages[-1]["role"] != "assistant":
+        return False
+    if messages[1:] and messages[-2]["role"] == "assistant":
+        raise ValueError("messages ends with two of the assistant's, so it is not clear which to continue")
+    return "tool_calls" not in messages[-1]
+
+
+def _one_system_message(messages: list[Json]) -> list[Json]:
+    """Join the leading system messages. A later one becomes the user's: at the top, it would void the cached prefix."""
+    leading = next((index for index, each in enumerate(messages) if each["role"] not in SYSTEM_ROLES), len(messages))
+    text = "\n\n".join(message["content"] for message in messages[:leading])
+    rest = [each | {"role": "user"} if each["role"] in SYSTEM_ROLES else each for each in messages[leading:]]
+    return [messages[0] | {"content": text}, *rest] if leading else rest
+
+
+def function_tool(name: str, description: str, parameters: Json) -> Json:
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def named_tool(name: str) -> Json:
+    """The `tool_choice` that forces one tool."""
+    return {"type": "function", "function": {"name": name}}
