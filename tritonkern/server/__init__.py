@@ -1,1 +1,1 @@
-"""`tritonkern serve`: OpenAI's, Anthropic's and llama-server's HTTP APIs over one engine. It needs the extra `serve`."""
+"""`tritonkern serve`: OpenAI's, Anthropic's and llama-server's HTTP APIs over one engine."""

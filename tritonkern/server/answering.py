@@ -14,7 +14,11 @@ from tritonkern.server.settings import PING_SECONDS
 from tritonkern.server.wire import json_response, parse, read_body
 
 # The last one keeps nginx from holding events back.
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class Answer:
@@ -43,7 +47,6 @@ class Answer:
     async def _work(self, body: bytes) -> None:
         service = self._service
         api = await service.off_loop(lambda: self._kind(service, parse(body)))
-        del body
         try:
             replies = await service.off_loop(api.prepare)
         except ContextError as error:
@@ -76,8 +79,7 @@ class Answer:
                 if events or now - written_at > PING_SECONDS / 2:
                     await self._write(events or api.ping())
                     written_at = now
-                taken = await job.take()
-                events = b"".join([api.delta(choice, piece) if piece else api.ending(choice) for choice, piece in taken])
+                events = b"".join([api.events(choice, piece) for choice, piece in await job.take()])
             events += api.closing(job)
         except Exception as error:
             job.error = failure = as_api_error(error)

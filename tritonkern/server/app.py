@@ -47,7 +47,7 @@ def _both(path: str) -> tuple[str, str]:
 
 
 def _count_tokens(kind: type[ChatApi], service: Service, body: Json) -> Json:
-    return {"input_tokens": len(kind(service, body).prompt_tokens())}
+    return {"input_tokens": kind(service, body).count_tokens()}
 
 
 def _refusing(feature: str) -> Handler:

@@ -69,14 +69,12 @@ class Dispatcher:
     def _feed(self, job: Job, choice: Choice, output: Output, now: float) -> None:
         if len(job.backlog) > MAX_BACKLOG:
             raise ApiError(408, f"the client left {MAX_BACKLOG:,} pieces of the reply unread")
-        choice.count(output, job.started, now)
-        for piece in choice.reply.feed(output):
+        for piece in choice.feed(output, job.started, now):
             job.backlog.append((choice, piece))
         if choice.reply.done:
             if output.finish_reason is None:
                 self.worker.abort([output.request])
             self._retire(choice)
-            job.backlog.append((choice, None))
             job.unfinished -= 1
         job.changed.set()
 

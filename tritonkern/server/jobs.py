@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tritonkern.engine.request import Logprob, Output
-from tritonkern.model.reply import Piece, Reply
+from tritonkern.model.reply import Reply
+from tritonkern.model.results import Piece
 
 
 @dataclass
@@ -47,24 +48,29 @@ class Choice:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     first_token_at: float | None = None
 
-    def count(self, output: Output, started: float, now: float) -> None:
-        usage = self.usage
-        usage.cached = output.cached_tokens
-        usage.generated += len(output.tokens) + (output.stop_token is not None)
+    def feed(self, output: Output, started: float, now: float) -> list[Piece]:
+        """The stop token counts as generated, as in llama-server. Accepted drafts after a stop string do not."""
+        pieces, usage = self.reply.feed(output, now), self.usage
+        usage.cached = output.cached_tokens or usage.cached
+        for piece in pieces:
+            usage.generated += len(piece.tokens)
+        if output.stop_token is not None and self.reply.result().stop_string is None:
+            usage.generated += 1
         if output.drafted:
             usage.drafted += output.drafted
             usage.accepted += output.accepted
             usage.verified += 1
         if self.first_token_at is not None:
             usage.seconds = now - self.first_token_at
-            return
-        self.prompt_logprobs += output.prompt_logprobs
-        if output.tokens or output.finish_reason:
-            self.first_token_at, usage.prompt_seconds = now, now - started
+        else:
+            self.prompt_logprobs += output.prompt_logprobs
+            if output.tokens or output.finish_reason:
+                self.first_token_at, usage.prompt_seconds = now, now - started
+        return pieces
 
 
 class Job:
-    """`backlog` holds the pieces that the client has not been sent. A piece of None ends its choice."""
+    """`backlog` holds the pieces that the client has not been sent."""
 
     def __init__(self, replies: Sequence[Reply], choices_per_prompt: int) -> None:
         self.choices = [
@@ -72,11 +78,11 @@ class Job:
             for index, reply in enumerate(replies)
         ]
         self.started, self.unfinished = time.perf_counter(), len(replies)
-        self.backlog: list[tuple[Choice, Piece | None]] = []
+        self.backlog: list[tuple[Choice, Piece]] = []
         self.error: Exception | None = None
         self.changed = asyncio.Event()
 
-    async def take(self) -> list[tuple[Choice, Piece | None]]:
+    async def take(self) -> list[tuple[Choice, Piece]]:
         """All that is waiting. An error is raised once the pieces before it have been taken."""
         if not self.backlog and not self.error:
             self.changed.clear()

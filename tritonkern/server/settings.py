@@ -8,7 +8,6 @@ MAX_NESTING = 64
 MAX_CHOICES = 16
 # Prompts times choices, in one request.
 MAX_SEQUENCES = 256
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 # Pieces of reply that may wait for a client that does not read, after the socket's own buffers have filled.
 MAX_BACKLOG = 8192
 # How long a client may take over its body, or leave a full socket unread.

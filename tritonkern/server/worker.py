@@ -5,9 +5,12 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
-from tritonkern.engine.engine import Engine
 from tritonkern.engine.request import Output, Request
+
+if TYPE_CHECKING:
+    from tritonkern.engine.engine import Engine
 
 # Arming the watchdog starts a thread, so it is not done for every step.
 REARM_SECONDS = 1.0
@@ -21,7 +24,7 @@ def exit_after(seconds: float) -> None:
 class Worker:
     """`run` belongs to the thread that loaded the model, whose library handles are warm. The rest is thread-safe."""
 
-    def __init__(self, engine: Engine, step_timeout: float) -> None:
+    def __init__(self, engine: "Engine", step_timeout: float) -> None:
         self._engine, self._step_timeout = engine, step_timeout
         self._inbox = SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]] | None]()
         self.stats, self.steps, self.busy_slots = engine.stats(), 0, 0

@@ -156,6 +156,10 @@ class Tokenizer:
         """The text that the tokens add, so a leading space stays. Control tokens give none, but for a reply's marks."""
         return b"".join(map(self._token_bytes, tokens)).decode(errors="replace")
 
+    def spelling(self, index: int) -> bytes:
+        """Like `token_bytes`, but a control token is spelled out."""
+        return self._token_bytes(index) or (_utf8(self._tokens[index]) if 0 <= index < len(self._tokens) else b"")
+
     def stream(self) -> TextStream:
         return TextStream(self._token_bytes)
 

@@ -32,6 +32,10 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if options.json else _text(report))
 
 
+def describe(file: ModelFile, plan: Plan) -> str:
+    return _text(_report(file, plan))
+
+
 def _stage(stage: StagePlan, capacity: int, micro_batch: int) -> dict[str, Any]:
     memory = {
         "weights": stage.memory.weights,

@@ -15,11 +15,12 @@ from typing import Any
 from tritonkern.files.model_file import ModelFile, open_model
 from tritonkern.model.loading import load, plan_load
 from tritonkern.model.options import Options
+from tritonkern.runtime.display import one_line
 from tritonkern.runtime.errors import DeviceError, UnsupportedError
 from tritonkern.server.settings import Settings
 from tritonkern.text.chat_template import ChatTemplate
+from tritonkern.tools import plan
 from tritonkern.tools.options import add_loading, load_arguments, positive
-from tritonkern.tools.plan import plan_text
 
 LIBRARIES = ("pydantic", "starlette", "uvicorn")
 KEY_VARIABLES = ("TRITONKERN_API_KEY", "LLAMA_API_KEY")
@@ -93,7 +94,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allowed-hosts", type=_names, default=(), metavar="NAMES", help=text)
     add("--cors-origins", type=_names, default=(), metavar="ORIGINS", help="web pages that may call it (default: none)")
 
-    add = parser.add_argument_group("defaults for requests", "Unless given, sampling is as the file recommends.").add_argument
+    add = parser.add_argument_group(
+        "defaults for requests", "Unless given, sampling is as the file recommends."
+    ).add_argument
     for name, flags in SAMPLING_FLAGS.items():
         add(*flags, type=int if name == "top_k" else float, metavar="N")
     flags = "-n", "--max-tokens", "--predict", "--n-predict"
@@ -159,8 +162,8 @@ def _terminate(*_: object) -> None:
 def run(options: argparse.Namespace) -> None:
     settings = _settings(options)
     if options.print_plan:
-        where = f"{settings.host}, port {settings.port}, {'with a' if settings.keys else 'with no'} key"
-        print(plan_text(*plan_load(**_load_arguments(options)), server=where))
+        print(plan.describe(*plan_load(**_load_arguments(options))))
+        print(f"server   {one_line(settings.host)}, port {settings.port}, with {'a' if settings.keys else 'no'} key")
         return
     if not all(map(find_spec, LIBRARIES)):
         raise UnsupportedError("serve needs its extra: pip install 'tritonkern[serve]'")

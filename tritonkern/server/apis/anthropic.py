@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tritonkern.model.reply import Generation, Piece
+from tritonkern.model.results import Generation, Piece
 from tritonkern.server.apis.base import function_tool, named_tool, new_id
 from tritonkern.server.apis.blocks import Block, BlockApi, BlockControls
-from tritonkern.server.apis.fields import Fields, ResponseFormat, TextAsBlocks
+from tritonkern.server.apis.fields import Fields, Items, ResponseFormat, TextAsBlocks
 from tritonkern.server.errors import ApiError
 from tritonkern.server.jobs import Choice, Job, Usage
 from tritonkern.server.service import Service
@@ -31,7 +31,7 @@ class Content(Fields):
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     tool_name: str = ""
-    content: Annotated[list["Content"], TextAsBlocks] = []
+    content: Annotated[Items["Content"], TextAsBlocks] = Field(default_factory=list)
 
     def part(self) -> Json:
         if self.type == "tool_reference":
@@ -41,7 +41,7 @@ class Content(Fields):
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Content], TextAsBlocks]
+    content: Annotated[Items[Content], TextAsBlocks]
 
     def messages(self) -> list[Json]:
         """Tool results come first, as messages of their own."""
@@ -82,9 +82,9 @@ class OutputConfig(Fields):
 
 
 class MessagesRequest(BlockControls):
-    messages: list[Turn] = Field(min_length=1)
-    system: Annotated[list[Content], TextAsBlocks] = []
-    tools: list[Tool] = Field(default_factory=list)
+    messages: Items[Turn] = Field(min_length=1)
+    system: Annotated[Items[Content], TextAsBlocks] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

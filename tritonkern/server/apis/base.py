@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from tritonkern.model.options import Options
-from tritonkern.model.reply import Piece, Reply
+from tritonkern.model.reply import Reply
+from tritonkern.model.results import Piece
 from tritonkern.runtime.errors import TooLargeError
 from tritonkern.server.apis.fields import ChatControls, Controls
 from tritonkern.server.errors import ApiError, ContextError
@@ -14,6 +15,7 @@ from tritonkern.server.jobs import Choice, Job
 from tritonkern.server.service import Service
 from tritonkern.server.settings import MAX_SEQUENCES
 from tritonkern.server.wire import Json, event
+from tritonkern.text.chat_prompt import ChatPrompt, build_prompt
 from tritonkern.text.messages import normalize_messages
 
 SYSTEM_ROLES = ("system", "developer")
@@ -37,7 +39,9 @@ class Api(ABC):
 
     def ask(self, service: Service, controls: Controls, prompts: list[Any], **keywords: Any) -> None:
         if len(prompts) * controls.n > MAX_SEQUENCES:
-            raise ValueError(f"prompt and n ask for {len(prompts) * controls.n} sequences; the limit is {MAX_SEQUENCES}")
+            raise ValueError(
+                f"prompt and n ask for {len(prompts) * controls.n} sequences; the limit is {MAX_SEQUENCES}"
+            )
         keywords = service.defaults | controls.keywords() | keywords
         if controls.ignore_eos and keywords.keys() & {"json_schema", "grammar"}:
             raise ValueError("ignore_eos cannot be combined with a schema or a grammar, which ends the reply")
@@ -54,9 +58,12 @@ class Api(ABC):
         try:
             return model.prepare(prompt, self.options, index)
         except TooLargeError:
-            if (tokens := len(model.encode(prompt, self.options))) < model.context:
+            if (tokens := self.count_tokens(prompt)) < model.context:
                 raise
             raise ContextError(tokens, model.context) from None
+
+    def count_tokens(self, prompt: Any) -> int:
+        return len(self.service.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
 
     @abstractmethod
     def whole(self, job: Job) -> Any:
@@ -64,6 +71,9 @@ class Api(ABC):
 
     def opening(self, job: Job) -> bytes:
         return b""
+
+    def events(self, choice: Choice, piece: Piece) -> bytes:
+        return self.delta(choice, piece) + self.ending(choice) if piece.result else self.delta(choice, piece)
 
     @abstractmethod
     def delta(self, choice: Choice, piece: Piece) -> bytes: ...
@@ -109,8 +119,13 @@ class ChatApi(Api):
             **given,
         )
 
-    def prompt_tokens(self) -> list[int]:
-        return self.service.model.encode(self.prompts[0], self.options)
+    def render(self) -> ChatPrompt:
+        variables = {**(self.options.template_args or {}), "tools": self.options.tools}
+        continues = self.options.continue_final_message
+        return build_prompt(self.service.tokenizer, self.prompts[0], variables, continues, is_cached=False)
+
+    def count_tokens(self, prompt: Any = None) -> int:
+        return len(self.render().ids)
 
 
 def _continues(controls: ChatControls, messages: list[Json]) -> bool:

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tritonkern.model.reply import Generation, Piece
+from tritonkern.model.results import Generation, Piece
 from tritonkern.server.apis.base import ChatApi
 from tritonkern.server.apis.fields import ChatControls
 from tritonkern.server.jobs import Choice, Job
 from tritonkern.server.wire import Json
-from tritonkern.text.parsing import ToolCall
+from tritonkern.text.messages import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
 

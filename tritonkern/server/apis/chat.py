@@ -7,19 +7,19 @@ from typing import Any
 from pydantic import Field
 
 from tritonkern.engine.request import Logprob
-from tritonkern.model.reply import Piece
+from tritonkern.model.results import Piece
 from tritonkern.server.apis.base import ChatApi
-from tritonkern.server.apis.fields import ChatControls, StreamOptions, TopLogprobs
+from tritonkern.server.apis.fields import ChatControls, Items, StreamOptions, TopLogprobs
 from tritonkern.server.apis.openai_shapes import Envelope, finish_reason, logprob_entries
 from tritonkern.server.jobs import Choice, Job
 from tritonkern.server.service import Service
 from tritonkern.server.wire import Json
-from tritonkern.text.parsing import ToolCall
+from tritonkern.text.messages import ToolCall
 
 
 class ChatRequest(ChatControls):
-    messages: list[Json]
-    tools: list[Json] = Field(default_factory=list)
+    messages: Items[Json]
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: Any = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -58,7 +58,9 @@ class ChatCompletions(ChatApi):
         return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(choice)}
 
     def _chunk(self, choice: Choice, delta: Json, logprobs: Json | None = None) -> bytes:
-        return self._envelope.chunk({"index": choice.index, "delta": delta, "logprobs": logprobs, "finish_reason": None})
+        return self._envelope.chunk(
+            {"index": choice.index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+        )
 
     def opening(self, job: Job) -> bytes:
         return b"".join(self._chunk(choice, {"role": "assistant", "content": None}) for choice in job.choices)
@@ -73,7 +75,7 @@ class ChatCompletions(ChatApi):
             numbered = enumerate(piece.tool_calls, self._calls_sent[choice.index])
             delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in numbered]
             self._calls_sent[choice.index] += len(piece.tool_calls)
-        return self._chunk(choice, delta, self._logprobs(piece.logprobs or [])) if delta or piece.logprobs else b""
+        return self._chunk(choice, delta, self._logprobs(piece.logprobs)) if delta or piece.logprobs else b""
 
     def ending(self, choice: Choice) -> bytes:
         return self._envelope.ending(choice, {"delta": {}})

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from tritonkern.engine.request import Logprob
-from tritonkern.model.reply import Piece
+from tritonkern.model.results import Piece
 from tritonkern.server.apis.base import Api
 from tritonkern.server.apis.fields import Controls, StreamOptions, TopLogprobs
 from tritonkern.server.apis.openai_shapes import Envelope, finish_reason, logprob_entries, token_bytes
@@ -99,11 +99,12 @@ class Completions(Api):
         return self._envelope.whole(job, choices)
 
     def delta(self, choice: Choice, piece: Piece) -> bytes:
+        if not (piece.tokens or piece.text or choice.index in self._to_echo):
+            return b""
         return self._envelope.chunk(self._choice(choice, piece.text, piece.tokens, piece.logprobs))
 
     def ending(self, choice: Choice) -> bytes:
-        echo = self._envelope.chunk(self._choice(choice, "", [], [])) if choice.index in self._to_echo else b""
-        return echo + self._envelope.ending(choice, {"text": ""})
+        return self._envelope.ending(choice, {"text": ""})
 
     def closing(self, job: Job) -> bytes:
         return self._envelope.closing(job)
@@ -142,7 +143,9 @@ class NativeCompletion(Api):
         return answers if answers[1:] else answers[0]
 
     def delta(self, choice: Choice, piece: Piece) -> bytes:
-        return event(self._part(choice, piece.text, piece.tokens, piece.logprobs))
+        return (
+            event(self._part(choice, piece.text, piece.tokens, piece.logprobs)) if piece.tokens or piece.text else b""
+        )
 
     def ending(self, choice: Choice) -> bytes:
         return event(self._part(choice, "", [], []) | self._outcome(choice))

@@ -1,11 +1,12 @@
 """The fields that the APIs share. A null counts as absent, and an unknown field is ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from tritonkern.engine.request import MAX_LOGPROBS
-from tritonkern.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from tritonkern.sampling.settings import PENALTIES
+from tritonkern.server.settings import MAX_CHOICES
 from tritonkern.server.wire import Json
 
 # A bias is held within this. It bans or forces a token all the same, and a grammar is never left with no token.
@@ -34,8 +35,10 @@ def aliases(*names: str) -> Any:
 
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)]
+Item = TypeVar("Item")
+# By default, every bad item of a list gets an error of its own, which is far larger than the item.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Stops = Annotated[Items[str], BeforeValidator(_listed)]
 Bias = Annotated[float, BeforeValidator(_ban)]
 # For a list of blocks, where a string stands for one block of text.
 TextAsBlocks = BeforeValidator(_as_blocks)
@@ -79,7 +82,7 @@ class Controls(Fields):
     repetition_penalty: float | None = aliases("repetition_penalty", "repeat_penalty")
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Annotated[list[tuple[int, Bias]], BeforeValidator(_as_pairs)] = []
+    logit_bias: Annotated[Items[tuple[int, Bias]], BeforeValidator(_as_pairs)] = Field(default_factory=list)
     response_format: ResponseFormat = ResponseFormat()
     json_schema: Json | None = None
     grammar: str = ""
@@ -87,8 +90,17 @@ class Controls(Fields):
 
     def keywords(self) -> dict[str, Any]:
         """Those of `Options` that the request sets."""
-        names = "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p", "cache_prompt", "json_schema"
-        names += "repetition_penalty", "presence_penalty", "frequency_penalty"  # type: ignore[assignment]
+        names = (
+            "max_tokens",
+            "seed",
+            "temperature",
+            "top_k",
+            "top_p",
+            "min_p",
+            *PENALTIES,
+            "cache_prompt",
+            "json_schema",
+        )
         given = {name: getattr(self, name) for name in names}
         if (schema := self.response_format.to_schema()) is not None:
             given["json_schema"] = schema

@@ -1,13 +1,12 @@
 """What OpenAI's two completion APIs share: the envelope of an answer or a chunk, usage, and log-probabilities."""
 
-import tritonkern
 from tritonkern.engine.request import Logprob
 from tritonkern.server.apis.base import Api, new_id
 from tritonkern.server.jobs import Choice, Job
 from tritonkern.server.service import Service
 from tritonkern.server.wire import Json, event
 
-FINGERPRINT = f"tritonkern-{tritonkern.__version__}"
+FINGERPRINT = "tritonkern"
 
 
 def token_bytes(service: Service, token: int) -> bytes:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from tritonkern.server.apis.base import function_tool, named_tool, new_id
 from tritonkern.server.apis.blocks import Block, BlockApi, BlockControls
-from tritonkern.server.apis.fields import Fields, ResponseFormat, TextAsBlocks
+from tritonkern.server.apis.fields import Fields, Items, ResponseFormat, TextAsBlocks
 from tritonkern.server.errors import ApiError, ContextError
 from tritonkern.server.jobs import Job
 from tritonkern.server.service import Service
@@ -33,14 +33,14 @@ def _as_items(value: Any) -> Any:
 class Item(Fields):
     type: str = "message"
     role: str = "user"
-    content: Annotated[list[Json], TextAsBlocks] = []
-    summary: list[Json] = Field(default_factory=list)
+    content: Annotated[Items[Json], TextAsBlocks] = Field(default_factory=list)
+    summary: Items[Json] = Field(default_factory=list)
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str = ""
     input: str = ""
-    output: Annotated[list[Json], TextAsBlocks] = []
+    output: Annotated[Items[Json], TextAsBlocks] = Field(default_factory=list)
 
 
 class Tool(Fields):
@@ -49,7 +49,7 @@ class Tool(Fields):
     description: str = ""
     parameters: Json = Field(default_factory=dict)
     format: Json = Field(default_factory=dict)
-    tools: list["Tool"] = Field(default_factory=list)
+    tools: Items["Tool"] = Field(default_factory=list)
 
 
 class Offered(NamedTuple):
@@ -83,9 +83,9 @@ class Reasoning(Fields):
 
 
 class ResponsesRequest(BlockControls):
-    input: Annotated[list[Item], BeforeValidator(_as_items)]
+    input: Annotated[Items[Item], BeforeValidator(_as_items)]
     instructions: str = ""
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
@@ -123,7 +123,9 @@ class Responses(BlockApi):
 
     def __init__(self, service: Service, body: Json) -> None:
         for name in filter(body.get, STORED):
-            raise ValueError(f"{name} is not supported, because nothing is stored: send the whole conversation as input")
+            raise ValueError(
+                f"{name} is not supported, because nothing is stored: send the whole conversation as input"
+            )
         request = ResponsesRequest.model_validate(body)
         request.reasoning_effort = request.reasoning.effort or request.reasoning_effort
         request.response_format = request.text.format or request.response_format

@@ -1,12 +1,15 @@
 """The routes that generate nothing: the model's description, and llama-server's tokenizer routes."""
 
+from contextlib import suppress
+
 from pydantic import StrictInt
 
 from tritonkern.server.apis.chat import ChatCompletions
-from tritonkern.server.apis.fields import Fields
+from tritonkern.server.apis.fields import Fields, Items
 from tritonkern.server.apis.openai_shapes import FINGERPRINT
 from tritonkern.server.service import Service
 from tritonkern.server.wire import Json
+from tritonkern.text.escaping import unescape
 
 
 class TokenizeRequest(Fields):
@@ -16,7 +19,7 @@ class TokenizeRequest(Fields):
 
 
 class DetokenizeRequest(Fields):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]
 
 
 def describe_model(service: Service) -> Json:
@@ -36,13 +39,15 @@ def list_models(service: Service) -> Json:
 
 
 def props(service: Service) -> Json:
-    model = service.model
+    model, template = service.model, ""
+    with suppress(ValueError):
+        template = service.tokenizer.chat_template().source
     return {
         "model_alias": service.name,
         "model_path": model.name,
         "total_slots": service.slots,
         "default_generation_settings": {"n_ctx": model.context, "params": service.defaults},
-        "chat_template": model.tokenizer.chat_template if model.tokenizer else "",
+        "chat_template": template,
         "modalities": {"vision": False, "audio": False},
         "build_info": FINGERPRINT,
     }
@@ -61,17 +66,12 @@ def tokenize(service: Service, body: Json) -> Json:
     return {"tokens": [{"id": token, "piece": piece(token)} for token in tokens] if request.with_pieces else tokens}
 
 
-def _spell(service: Service, tokens: list[int]) -> str:
-    return b"".join(map(service.tokenizer.spelling, tokens)).decode(errors="replace")
-
-
 def detokenize(service: Service, body: Json) -> Json:
     tokens, vocabulary = DetokenizeRequest.model_validate(body).tokens, service.model.vocabulary
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
         raise ValueError(f"tokens has an id outside the vocabulary of {vocabulary:,}")
-    return {"content": _spell(service, tokens)}
+    return {"content": b"".join(map(service.tokenizer.spelling, tokens)).decode(errors="replace")}
 
 
 def apply_template(service: Service, body: Json) -> Json:
-    """Without the first token that encoding adds, so that the text can be sent as a prompt."""
-    return {"prompt": service.tokenizer.render_chat(ChatCompletions(service, body))}
+    return {"prompt": unescape(ChatCompletions(service, body).render().text)}
