@@ -48,7 +48,7 @@ class Answer:
         service = self._service
         api = await service.off_loop(lambda: self._kind(service, parse(body)))
         try:
-            replies = await service.off_loop(api.prepare)
+            replies = await service.off_loop(lambda: api.prepare(len(body)))
         except ContextError as error:
             if not (api.stream and api.streams_overflow):
                 raise

@@ -91,7 +91,7 @@ class Server:
         """Run the engine until its worker is stopped, or an exception ends it. Requests in flight then get a 503."""
         self._router, reason = make_router(service), "the server is shutting down"
         try:
-            log.info("serving %s at %s, %d sequences at once", service.name, self.url, service.slots)
+            log.info("ready: %s", service.summary())
             service.worker.run(partial(self._loop.call_soon_threadsafe, service.dispatcher.deliver))
         except Exception as error:
             log.exception(reason := "the engine failed")

@@ -42,6 +42,11 @@ class Service:
             raise UnsupportedError(f"{self.name} has no tokenizer")
         return self.model.tokenizer
 
+    def summary(self) -> str:
+        model = self.model
+        devices = ", ".join(map(str, model.devices))
+        return one_line(f"{self.name} on {devices}, {self.slots} slots, context {model.context:,}; drafts: {model.drafter}")
+
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.threads.submit(work))
 
@@ -67,4 +72,4 @@ class Service:
         chat = [{"role": "user", "content": "Hello"}]
         for prompt, options in ([0], {"json_schema": {}}), (chat, {"tools": [tool]}):
             with suppress(ValueError):
-                self.model.prepare(prompt, Options(**options))
+                self.model.prepare(prompt, Options(cache_prompt=True, **options))

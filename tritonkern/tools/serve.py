@@ -155,7 +155,6 @@ def _load_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _terminate(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise Terminated
 
 
@@ -175,6 +174,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         signal.signal(signal.SIGTERM, _terminate)
         with Server(settings) as server:
+            logging.getLogger("tritonkern.server").info("loading; listening on %s", server.url)
             service = server.prepare(load(**_load_arguments(options)))
             # A full collection would otherwise walk the vocabulary and all of torch, in the middle of a reply.
             gc.collect()

@@ -16,9 +16,12 @@ from tritonkern.server.service import Service
 from tritonkern.server.settings import MAX_SEQUENCES
 from tritonkern.server.wire import Json, event
 from tritonkern.text.chat_prompt import ChatPrompt, build_prompt
+from tritonkern.text.escaping import unescape
 from tritonkern.text.messages import normalize_messages
 
 SYSTEM_ROLES = ("system", "developer")
+# A body with more bytes than this for each token of the context probably does not fit.
+BYTES_PER_TOKEN, CHUNK_LENGTH = 6, 1 << 15
 
 
 def new_id(prefix: str) -> str:
@@ -50,8 +53,23 @@ class Api(ABC):
         self.service, self.prompts, self.options = service, prompts, Options(**keywords, share_passes=True)
         self.stream, self.n, self.created = controls.stream, controls.n, int(time.time())
 
-    def prepare(self) -> list[Reply]:
+    def prepare(self, body_bytes: int) -> list[Reply]:
+        if body_bytes > BYTES_PER_TOKEN * self.service.model.context:
+            for text in self.texts():
+                self._refuse_early(text)
         return [self._prepare(prompt, index) for prompt in self.prompts for index in range(self.n)]
+
+    def texts(self) -> list[str]:
+        return [prompt for prompt in self.prompts if isinstance(prompt, str)]
+
+    def _refuse_early(self, text: str) -> None:
+        """Tokenize no more of a text than shows that it is far too long. The error's count is then an estimate."""
+        tokens, context = 0, self.service.model.context
+        for end in range(CHUNK_LENGTH, len(text), CHUNK_LENGTH):
+            tokens += len(self.service.tokenizer.encode(text[end - CHUNK_LENGTH : end]))
+            # A cut can add a few tokens.
+            if tokens > context + end // 256:
+                raise ContextError(tokens * len(text) // end, context)
 
     def _prepare(self, prompt: Any, index: int) -> Reply:
         model = self.service.model
@@ -119,10 +137,17 @@ class ChatApi(Api):
             **given,
         )
 
+    @property
+    def _variables(self) -> Json:
+        return {**(self.options.template_args or {}), "tools": self.options.tools}
+
+    def texts(self) -> list[str]:
+        template = self.service.tokenizer.chat_template(bool(self.options.tools))
+        return [unescape(template.render(self.prompts[0], self._variables))]
+
     def render(self) -> ChatPrompt:
-        variables = {**(self.options.template_args or {}), "tools": self.options.tools}
         continues = self.options.continue_final_message
-        return build_prompt(self.service.tokenizer, self.prompts[0], variables, continues, is_cached=False)
+        return build_prompt(self.service.tokenizer, self.prompts[0], self._variables, continues, is_cached=False)
 
     def count_tokens(self, prompt: Any = None) -> int:
         return len(self.render().ids)
