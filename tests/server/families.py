@@ -62,7 +62,9 @@ FAMILIES = {
     "qwen3": _json_family("<tool_call>\n", "\n</tool_call>", thinks=True),
     "granite": _json_family("<tool_call>\n", "\n</tool_call>"),
     "nemotron-h": _json_family("<TOOLCALL>[", "]</TOOLCALL>"),
-    "devstral": Family("[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}", f"[TOOL_CALLS]edit[ARGS]{JSON}"),
+    "devstral": Family(
+        "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}", f"[TOOL_CALLS]edit[ARGS]{JSON}"
+    ),
     "llama3": _LLAMA._replace(history="{# <|start_header_id|> #}" + _LLAMA.history),
 }
 

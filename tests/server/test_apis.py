@@ -38,7 +38,11 @@ def test_defaults_come_from_the_file_then_the_flags_then_the_request():
         assert (request.max_tokens, request.cache_prompt, request.share_passes) == (5, True, True)
         fields = {"top_k": -1, "repeat_penalty": 1.5, "logit_bias": [[3, False], [4, 2]], "cache_prompt": False}
         request = asked(caller, CHAT, messages=HELLO, temperature=0, n_predict=-1, **fields)
-        assert (request.sampling.temperature, request.sampling.top_k, request.sampling.repetition_penalty) == (0, 0, 1.5)
+        assert (request.sampling.temperature, request.sampling.top_k, request.sampling.repetition_penalty) == (
+            0,
+            0,
+            1.5,
+        )
         assert (request.sampling.logit_bias, request.max_tokens, request.cache_prompt) == ({3: -1e4, 4: 2}, 4096, False)
 
 

@@ -44,7 +44,11 @@ def chat_turns(client, stream, **options):
 
 def responses_turns(client, stream, **options):
     def ask(items):
-        request = {"model": "any", "input": items, "tools": [{"type": "function", "name": "edit", "parameters": SCHEMA}]}
+        request = {
+            "model": "any",
+            "input": items,
+            "tools": [{"type": "function", "name": "edit", "parameters": SCHEMA}],
+        }
         if not stream:
             return client.responses.create(**request, **options)
         with client.responses.stream(**request, **options) as events:

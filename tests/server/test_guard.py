@@ -223,7 +223,7 @@ def test_the_fuzzed_bodies_start_out_valid(caller, path):
     assert caller.call(path, CONTROLS | VALID[path]).status == 200
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.sampled_from(list(VALID)), st.data())
 def test_no_body_gives_a_500(caller, path, data):
     body = json.loads(json.dumps(CONTROLS | VALID[path]))

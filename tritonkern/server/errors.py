@@ -1,5 +1,6 @@
 """Errors as clients see them. One shape serves every API: llama-server's, with the `type` that Anthropic's adds."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -11,6 +12,7 @@ from tritonkern.runtime.display import one_line
 log = logging.getLogger("tritonkern.server")
 
 MAX_MESSAGE_LENGTH = 1000
+SHUTTING_DOWN = "the server is shutting down"
 TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -47,6 +49,8 @@ def as_api_error(error: BaseException) -> ApiError:
     """Bad input is always a ValueError or a TypeError. It must be a 4xx, because clients retry a 5xx."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, asyncio.CancelledError):  # uvicorn cancels what has not ended when it stops
+        return ApiError(503, SHUTTING_DOWN)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
     if isinstance(error, ValidationError):

@@ -1,5 +1,6 @@
 """What every request passes first: the checks of its host, origin and key, and its line in the log."""
 
+import asyncio
 import hmac
 import ipaddress
 import time
@@ -58,7 +59,7 @@ class Guard:
             await self._app(scope, receive, noting_status)
         except ClientDisconnect:
             pass
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             refusal = as_api_error(error)
             scope["summary"] = refusal.fields["type"]  # its message may quote the prompt
             if status == CLIENT_LEFT:

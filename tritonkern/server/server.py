@@ -15,14 +15,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tritonkern.model.model import Model
 from tritonkern.runtime.errors import DeviceError
 from tritonkern.server.app import make_router
-from tritonkern.server.errors import log
+from tritonkern.server.errors import SHUTTING_DOWN, log
 from tritonkern.server.guard import Guard
 from tritonkern.server.service import Service
 from tritonkern.server.settings import CLIENT_SECONDS, Settings
 
 # Longer than clients keep an idle connection, so that none is closed just as it is used again.
 KEEP_ALIVE_SECONDS = 120
-SHUTDOWN_SECONDS = 2
+SHUTDOWN_SECONDS = 1
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -73,7 +73,7 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self._http.should_exit = True
-        self._thread.join(2 * SHUTDOWN_SECONDS)
+        self._thread.join(5 * SHUTDOWN_SECONDS)
 
     def _serve_http(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -89,7 +89,7 @@ class Server:
 
     def run(self, service: Service) -> None:
         """Run the engine until its worker is stopped, or an exception ends it. Requests in flight then get a 503."""
-        self._router, reason = make_router(service), "the server is shutting down"
+        self._router, reason = make_router(service), SHUTTING_DOWN
         try:
             log.info("ready: %s", service.summary())
             service.worker.run(partial(self._loop.call_soon_threadsafe, service.dispatcher.deliver))

@@ -45,7 +45,9 @@ class Service:
     def summary(self) -> str:
         model = self.model
         devices = ", ".join(map(str, model.devices))
-        return one_line(f"{self.name} on {devices}, {self.slots} slots, context {model.context:,}; drafts: {model.drafter}")
+        return one_line(
+            f"{self.name} on {devices}, {self.slots} slots, context {model.context:,}; drafts: {model.drafter}"
+        )
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.threads.submit(work))

@@ -61,5 +61,5 @@ def event(value: Json) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
-def named_event(name: str, **fields: Any) -> bytes:
+def named_event(name: str, /, **fields: Any) -> bytes:
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))

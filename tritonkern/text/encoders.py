@@ -117,4 +117,5 @@ def _bpe(model: dict[str, Any], pre_tokenizer: dict[str, Any] | None) -> Encoder
     loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
     # Version 1 encodes only after compile(). Version 0, which transformers requires, has no such step.
     encoder = loaded.compile() if hasattr(loaded, "compile") else loaded
-    return lambda text: encoder.encode(text, add_special_tokens=False).ids
+    # Unlike `encode`, this releases the GIL, which an engine in another thread needs.
+    return lambda text: encoder.encode_batch([text], add_special_tokens=False)[0].ids

@@ -186,3 +186,5 @@ def run(options: argparse.Namespace) -> None:
     except DeviceError:
         exit_after(EXIT_SECONDS)  # the driver may hang while it lets go of a faulted device
         raise
+    finally:
+        gc.unfreeze()  # or Triton's bindings report leaks at exit

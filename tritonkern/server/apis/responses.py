@@ -152,7 +152,7 @@ class Responses(BlockApi):
             "tools": [],
         }
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         return named_event(f"response.{name}", sequence_number=next(self._numbers), **fields)
 
     def _item_id(self, block: Block) -> str:
