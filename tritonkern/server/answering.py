@@ -6,6 +6,7 @@ import time
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from tritonkern.model.reply import Reply
 from tritonkern.server.apis.base import Api
 from tritonkern.server.errors import ContextError, as_api_error
 from tritonkern.server.jobs import Job
@@ -44,16 +45,21 @@ class Answer:
             if self._job:
                 self._scope["summary"] = self._job.summary()
 
+    def _prepare(self, body: bytes) -> tuple[Api, list[Reply] | ContextError]:
+        api = self._kind(self._service, parse(body))
+        try:
+            return api, api.prepare(len(body))
+        except ContextError as error:
+            if api.stream and api.streams_overflow:
+                return api, error
+            raise
+
     async def _work(self, body: bytes) -> None:
         service = self._service
-        api = await service.off_loop(lambda: self._kind(service, parse(body)))
-        try:
-            replies = await service.off_loop(lambda: api.prepare(len(body)))
-        except ContextError as error:
-            if not (api.stream and api.streams_overflow):
-                raise
+        api, replies = await service.off_loop(lambda: self._prepare(body))
+        if isinstance(replies, ContextError):
             await self._start_stream()
-            return await self._write(api.failure(error), more=False)
+            return await self._write(api.failure(replies), more=False)
         job = self._job = Job(replies, api.n)
         with service.dispatcher.running(job):
             if api.stream:

@@ -43,11 +43,8 @@ class Service:
         return self.model.tokenizer
 
     def summary(self) -> str:
-        model = self.model
-        devices = ", ".join(map(str, model.devices))
-        return one_line(
-            f"{self.name} on {devices}, {self.slots} slots, context {model.context:,}; drafts: {model.drafter}"
-        )
+        devices = ", ".join(map(str, self.model.devices))
+        return f"{self.name} on {devices}, {self.slots} at once, with a context of {self.model.context:,}"
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.threads.submit(work))

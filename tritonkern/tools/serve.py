@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: the file's)")
     text = f"sequences at once; they share one KV pool (default, or -1: {DEFAULT_PARALLEL})"
     add("-np", "--parallel", type=_optional, metavar="N", help=text)
-    text = "memory for the states of cached prefixes; 0 is none (default, or -1: by the free memory)"
+    text = "memory for the states of cached prefixes; 0 is none (default, or -1: up to 8 GiB)"
     add("-cram", "--cache-ram", type=_mebibytes, metavar="MIB", help=text)
     add("--max-queue", type=positive, default=Settings.max_queue, metavar="N", help="sequences that may wait" + default)
     text = "exit if a step takes longer (default: 120, or 3600 with a CPU)"

@@ -76,7 +76,7 @@ class Api(ABC):
         try:
             return model.prepare(prompt, self.options, index)
         except TooLargeError:
-            if (tokens := self.count_tokens(prompt)) < model.context:
+            if (tokens := self.count_tokens(prompt)) <= model.context:
                 raise
             raise ContextError(tokens, model.context) from None
 
