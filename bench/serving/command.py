@@ -93,7 +93,10 @@ def _target(name: str, options: argparse.Namespace) -> Iterator[tuple[Remote | D
     if name == "engine":
         model = load(options.model, options.device, mtp=False, context=context, batch=slots)
         gc.freeze()  # as the server does
-        yield Direct(model), None
+        try:
+            yield Direct(model), None
+        finally:
+            gc.unfreeze()
         return
     if name == "llama":
         command = [options.llama / "llama-server", *shlex.split(options.llama_args), "--ctx-size", slots * context]
