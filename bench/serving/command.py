@@ -31,7 +31,7 @@ from tritonkern.tools.options import add_device, positive, say
 
 FORMAT_VERSION = 1
 RESULTS = json_kind("result of serve.py", lambda fields: fields.keys() >= {"version", "workloads", "rows"})
-WORKLOADS = ("streams", "burst", "agents", "crowd")
+WORKLOADS = ("streams", "burst", "agents", "history", "crowd")
 TARGETS = ("server", "llama", "engine")
 ONLY_IN_JSON = ("rates", "missing ids", "faults", "statuses")
 
@@ -55,9 +55,17 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_sizes(parser, "--burst", "requests that arrive together", clients=16, prompt=512, reply=128)
     text = "conversations that share a first prompt"
     _add_sizes(parser, "--agents", text, clients=4, shared=12000, turns=10, message=500, reply=64)
+    text = "a long chat's next turn, at once and after other requests, and a prompt that leaves it"
+    _add_sizes(parser, "--history", text, first=16000, message=300, others=8, kept=9000)
     text = "clients of which some leave, stall or send nonsense; not for the engine"
     _add_sizes(parser, "--crowd", text, clients=256, prompt=64, reply=32, rounds=5)
-    add("--repeats", type=positive, default=3, metavar="N", help="runs of streams and burst (default: %(default)s)")
+    add(
+        "--repeats",
+        type=positive,
+        default=3,
+        metavar="N",
+        help="runs of streams, burst and history (default: %(default)s)",
+    )
     add("--parallel", type=positive, metavar="N", help="slots (default: what the widest workload but the crowd needs)")
     add("--seed", type=int, default=0, help="change it to run again on a server that has cached the prompts")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -77,6 +85,7 @@ def _capacity(options: argparse.Namespace) -> tuple[int, int]:
         "streams": (max(options.stream_counts), sum(options.streams)),
         "burst": (options.burst[0], sum(options.burst[1:])),
         "agents": (agents, shared + turns * (message + reply)),
+        "history": (1, options.history[0] + 3 * options.history[1]),
         "crowd": (options.burst[0], options.crowd[1] + crowd.GREED * options.crowd[2]),
     }
     slots, tokens = map(max, zip(*map(needs.get, options.workloads), strict=True))
@@ -145,9 +154,14 @@ def _crowd(remote: Remote, pid: int | None, prompts: Prompts, sizes: Sequence[in
 def _measure(target: Remote | Direct, pid: int | None, options: argparse.Namespace) -> Iterator[Row]:
     prompts_for = partial(Prompts, target.vocabulary)
     target.run(workloads.requests(prompts_for(f"{options.seed} warm-up"), 2, 32, 4))
-    for name, runs, clients in _cases(options):
+    for name, count, clients in _cases(options):
         prompts = prompts_for(f"{options.seed} {name}")
-        yield {"workload": name} | summarize([target.run(clients(prompts)) for _ in range(runs)])
+        yield {"workload": name} | summarize([target.run(clients(prompts)) for _ in range(count)])
+    if "history" in options.workloads:
+        prompts = prompts_for(f"{options.seed} history")
+        runs = [target.run([workloads.history(prompts, *options.history)]) for _ in range(options.repeats)]
+        for name, index in workloads.HISTORY_TURNS.items():
+            yield {"workload": f"history, {name}"} | summarize([[answers[index]] for answers in runs])
     if "crowd" in options.workloads and isinstance(target, Remote):
         yield {"workload": "crowd"} | _crowd(target, pid, prompts_for(f"{options.seed} crowd"), options.crowd)
 

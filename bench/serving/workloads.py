@@ -7,6 +7,9 @@ from statistics import median
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+HISTORY_REPLY = 8
+# The requests of `history` that are measured.
+HISTORY_TURNS = {"next turn": 1, "after others": -2, "branch": -1}
 
 
 class Ask(NamedTuple):
@@ -66,6 +69,17 @@ def agents(prompts: Prompts, clients: int, shared: int, turns: int, length: int,
     """Each turn's prompt is the last one, its reply and `length` new tokens."""
     start = prompts.take(shared)
     return [_agent(start, [prompts.take(length) for _ in range(turns)], count) for _ in range(clients)]
+
+
+def history(prompts: Prompts, length: int, message: int, others: int, kept: int) -> Client:
+    """A long prompt, two more turns with `others` in between, and a prompt that has only its first `kept` tokens."""
+    tokens = prompts.take(length)
+    for between in 0, others, 0:
+        answer = yield Ask(tokens, HISTORY_REPLY, wants_ids=True)
+        tokens = tokens + answer.ids + prompts.take(message)
+        for _ in range(between):
+            yield Ask(prompts.take(message), HISTORY_REPLY)
+    yield Ask(tokens[:kept] + prompts.take(message), HISTORY_REPLY)
 
 
 def summarize(runs: Sequence[Sequence[Answer]]) -> Row:
