@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tritonkern.engine.generation import Options
 
 from tests.models import TOKENS, edited, floats, load_quickly, replanned, resized, smallest_qwen
 from tritonkern.cache.states import CacheShape, RecurrentState
