@@ -41,11 +41,8 @@ def test_drafts_change_no_token(model, name):
     if name == "schema":
         assert len(values := json.loads(plain.text)) == 3 and set(values) <= {1, "ab"}
     if name == "grammar":
-        assert (
-            len(plain.text) >= 14
-            and ("ab" * 14).startswith(plain.text)
-            and [entry.token for entry in drafted.logprobs] == plain.tokens
-        )
+        assert len(plain.text) >= 14 and ("ab" * 14).startswith(plain.text)
+        assert [entry.token for entry in drafted.logprobs] == plain.tokens
     assert (plain.stop_string is not None) == (name == "stop")
 
 

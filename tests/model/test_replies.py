@@ -1,6 +1,8 @@
 """The model's calls on a scripted engine: stop strings, streams and threads."""
 
 import gc
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from tests.scripted import END, scripted_model, vocabulary
 from tritonkern.engine.decode_step import Drafter
+from tritonkern.model import driver
 from tritonkern.model.options import Options
 from tritonkern.runtime.errors import NotFiniteError
 
@@ -188,6 +191,30 @@ def test_threads_share_steps_and_one_failure_reaches_no_other():
     assert isinstance(failing.exception(), NotFiniteError)
     assert [each.result() for each in others] == [(str(index) * 300, True) for index in (1, 2, 3)]
     assert model.engine.widest >= 3
+
+
+def test_an_interrupt_at_any_call_of_the_driver_harms_no_other_request():
+    """Python raises KeyboardInterrupt where a function starts and where a call into C returns."""
+
+    def profile(frame, event, _):
+        is_driver = frame.f_code.co_filename == driver.__file__
+        if is_driver and event in ("call", "c_return") and next(events) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():
+        model, events = scripted_model(echo), itertools.count()
+        first = next(other := model.stream("abcdef"))
+        sys.setprofile(profile)
+        try:
+            model.generate("xy")
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert first.text + "".join(piece.text for piece in other) == "abcdef"
+        assert model.generate("z").text == "z"
+    assert moment > 30
 
 
 def test_threads_take_turns_in_a_conversation():

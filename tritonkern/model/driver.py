@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from tritonkern.engine.engine import Engine
@@ -11,6 +12,8 @@ from tritonkern.engine.request import Output, Request
 
 # A call's outputs, each with the time of its arrival.
 Inbox = deque[tuple[Output, float]]
+# In seconds. It matters only if the thread that should have woken a sleeper was interrupted.
+LONGEST_SLEEP = 0.1
 
 
 class _ThreadState(threading.local):
@@ -26,7 +29,8 @@ class Driver:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._engine_lock = engine, threading.Lock()
-        self._released = threading.Condition(threading.RLock())
+        # A Condition would do, but KeyboardInterrupt can leave its lock held. Each sleeper waits for a lock of its own.
+        self._sleepers: deque[threading.Lock] = deque()
         self._orders: deque[tuple[Callable[[Request], None], Request]] = deque()
         self._inboxes: dict[Request, Inbox] = {}
         self._unfiled: list[Output] = []
@@ -61,9 +65,11 @@ class Driver:
         self.check_caller()
         while not inbox:
             if not self._if_free(self._step, inbox):
-                with self._released:
-                    if not inbox and self._engine_lock.locked():
-                        self._released.wait()
+                bell = threading.Lock()
+                bell.acquire()
+                self._sleepers.append(bell)
+                if not inbox and self._engine_lock.locked():
+                    bell.acquire(timeout=LONGEST_SLEEP)
         return inbox.popleft()
 
     def _if_free(self, function: Callable[..., None], *args: Any) -> bool:
@@ -76,16 +82,19 @@ class Driver:
                 self.call_back(function, *args)
         finally:
             if held == [True]:
-                try:
-                    self._engine_lock.release()
-                finally:
-                    with self._released:
-                        self._released.notify_all()
+                self._engine_lock.release()
+                self._wake_sleepers()
         return held[0]
+
+    def _wake_sleepers(self) -> None:
+        for _ in range(len(self._sleepers)):
+            with suppress(IndexError):  # another thread may be waking them too
+                self._sleepers.popleft().release()
 
     def _follow_orders(self) -> None:
         while self._orders:
-            order, request = self._orders.popleft()
+            order, request = self._orders[0]
+            del self._orders[0]  # no call, after which KeyboardInterrupt could lose the order
             order(request)
 
     def _step(self, inbox: Inbox) -> None:
