@@ -2,8 +2,8 @@
 
     out = softmax(scale * q k^T) v, over each token's own and earlier positions
 
-A program takes one KV head of one sequence, and BLOCK_M rows. A row is a (token, query head) pair, so the heads of a GQA
-group load their keys once. It folds in BLOCK_N keys at a time, by online softmax. pages.py loads them.
+A program takes one KV head of one sequence, and BLOCK_M rows. A row is a (token, query head) pair, so the heads of a
+GQA group load their keys once. It folds in BLOCK_N keys at a time, by online softmax. pages.py loads them.
 
 Decoding is split-KV (flash-decoding): key block j goes to split j % KV_SPLITS, and a second kernel merges the splits.
 That depends on positions alone, and no token's dots read a later token's values, so the result is batch-invariant.
@@ -82,7 +82,7 @@ def _scores(q: Queries, cache: CachePointers, row: tl.tensor, S: tl.constexpr) -
         k = load_block(cache, row, None, 0, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
         scores = dot(q.rows, tl.trans(k))
     else:
-        scores = tl.zeros([S.BLOCK_M, S.BLOCK_N], tl.float32)
+        scores = tl.full([S.BLOCK_M, S.BLOCK_N], 0.0, tl.float32)
         for column in tl.range(0, S.HEAD_DIM, S.BLOCK_K, num_stages=1):
             queries = tl.load(q.rows + column, column + tl.arange(0, S.BLOCK_K)[None, :] < S.HEAD_DIM, 0.0)
             k = load_block(cache, row, None, column, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
@@ -120,8 +120,8 @@ def _attend_split(
     """Every KV_SPLITS-th block from `first_key`. The tile's first token sees keys up to `first_end`, its last `end`."""
     STRIDE: tl.constexpr = S.KV_SPLITS * S.BLOCK_N
     running_max = tl.full([S.BLOCK_M], NO_SCORE, tl.float32)
-    running_sum = tl.zeros([S.BLOCK_M], tl.float32)
-    acc = tl.zeros([S.BLOCK_M, S.BLOCK_V], tl.float32)
+    running_sum = tl.full([S.BLOCK_M], 0.0, tl.float32)
+    acc = tl.full([S.BLOCK_M, S.BLOCK_V], 0.0, tl.float32)
     page, first_masked = _page_of(table, first_key, end, S), first_key
     if not S.SAVE_REGISTERS and S.WINDOW == 0:
         # Blocks that every row sees whole need no mask.
@@ -198,7 +198,7 @@ def attention_kernel(
     )  # fmt: skip
 
     if sinks is not None:
-        running_sum += tl.exp2(tl.load(sinks + heads) * LOG2_E - running_max)
+        running_sum += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2_E - running_max, 127.0))
     # A row that saw no key has a running sum of 0. It weighs nothing in the merge.
     running_sum = tl.maximum(running_sum, 1e-30)
     out_rows, columns = (tokens * (S.KV_HEADS * S.GQA_GROUP) + heads) * S.KV_SPLITS + split, tl.arange(0, S.BLOCK_V)
