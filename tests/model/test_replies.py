@@ -201,7 +201,7 @@ def test_an_interrupt_at_any_call_of_the_driver_harms_no_other_request():
         if is_driver and event in ("call", "c_return") and next(events) == moment:
             raise KeyboardInterrupt
 
-    for moment in itertools.count():
+    for moment in itertools.count():  # noqa: B007
         model, events = scripted_model(echo), itertools.count()
         first = next(other := model.stream("abcdef"))
         sys.setprofile(profile)

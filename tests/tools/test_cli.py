@@ -72,7 +72,7 @@ def test_chat(run, qwen, device, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nmore\n/clear\nhi\n/exit\nunread\n"))
     status, out, err = run("chat", qwen, "--system", "be", "-n", "3")
     assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
-    assert ["cached" in line for line in err.splitlines()] == [False, True, False]
+    assert ["cached" in line for line in err.splitlines()] == [False, True, True]  # a cached prefix outlives /clear
 
 
 def test_plan_reads_no_weight(run, qwen, monkeypatch):
