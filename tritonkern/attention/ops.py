@@ -87,7 +87,7 @@ def _launch(
     elif props.backend == "cuda":
         tile = nvidia.decode_tile(props, kv_heads, block_d) if decoding else nvidia.prefill_tile(props, block_d)
     elif decoding:
-        tile = tiles.decode_tile(props, kv_heads, block_d, quantized=scales is not None)
+        tile = tiles.decode_tile(props, kv_heads, block_d)
     else:
         tile = tiles.prefill_tile(props, block_d)
     cache, batch = KVPages(keys, values, scales), PagedBatch(tables, slots, starts, cu_seqlens)

@@ -29,12 +29,12 @@ def default_block_n(block_d: int) -> int:
     return 32 if block_d > 128 else 64
 
 
-def decode_tile(props: DeviceProps, kv_heads: int, block_d: int, quantized: bool) -> AttentionTile:
+def decode_tile(props: DeviceProps, kv_heads: int, block_d: int) -> AttentionTile:
     block_n, splits = default_block_n(block_d), kv_splits(props, kv_heads)
     if props.family == "rdna":
-        # RDNA holds each WMMA operand twice, so it has registers for half as many keys. Four waves have too few to
-        # dequantize wide q8_0 heads.
-        warps = 8 if block_d > 128 and quantized else 4
+        # RDNA holds each WMMA operand twice, so it has registers for half as many keys. Four waves have too few for
+        # heads of 256.
+        warps = 8 if block_d > 128 else 4
         return AttentionTile(16, block_n // 2, splits, warps, stages=1, save_registers=True)
     return AttentionTile(16, block_n, splits, warps=4, stages=1)
 
@@ -44,9 +44,11 @@ def prefill_tile(props: DeviceProps, block_d: int) -> AttentionTile:
     if props.family == "cdna":
         block_n = 16 if wide else 32 if block_d > 64 else 64
         return AttentionTile(128, block_n, kv_splits=1, warps=8 if wide else 4, stages=1)
+    if props.family == "rdna" and wide:  # such queries would take half of a wave's registers, so they are read again
+        return AttentionTile(128, 32, kv_splits=1, warps=16, stages=1, save_registers=True, block_k=128)
     if props.family == "rdna":
         block_n = 16 if block_d > 64 else 32
-        return AttentionTile(64 if wide else 128, block_n, kv_splits=1, warps=8, stages=1, save_registers=wide)
+        return AttentionTile(128, block_n, kv_splits=1, warps=8, stages=1, save_registers=block_d > 64)
     return AttentionTile(64, default_block_n(block_d), kv_splits=1, warps=4, stages=1)
 
 
