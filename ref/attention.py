@@ -5,10 +5,10 @@ Sequence s has its new tokens at positions starts[s], starts[s] + 1, ..., and it
 tables. A token is not stored if its slot or page is negative, or if it lies past the table's end.
 
     keys    [pages, kv_heads, page_size, head_dim]
-    values  [pages, kv_heads, page_size / 16, head_dim, 16]
+    values  [pages, kv_heads, page_size / G, head_dim, G]
 
-So 16 tokens of a value's column are adjacent, which is how a matrix instruction takes them. A latent cache has no
-`values`: a value is the last columns of its key.
+So G tokens of a value's column are adjacent, which is how AMD's matrix instructions take them. G is 16, or 1 for a GPU
+that transposes as it loads. A latent cache has no `values`: a value is the last columns of its key.
 
 A q8_0 cache holds int8 codes, and `scales` [pages, kv_heads, page_size, 2, groups]: for a key and for a value, one for
 each 32 columns. A scale is a bf16 number, which unlike fp16 has the range of any activation.
@@ -37,13 +37,18 @@ class KVPages(NamedTuple):
 
     @classmethod
     def empty(
-        cls, pages: int, kv_heads: int, page_size: int, head_dim: int, like: Tensor, quantized: bool = False
-    ) -> "KVPages":
-        """Pages that are read in `like`'s dtype."""
+        cls, pages: int, kv_heads: int, page_size: int, head_dim: int, like: Tensor, quantized: bool = False,
+        value_tokens: int = VALUE_TOKENS,
+    ) -> "KVPages":  # fmt: skip
+        """Pages that are read in `like`'s dtype. `value_tokens` is G."""
         keys = like.new_empty((pages, kv_heads, page_size, head_dim), dtype=torch.int8 if quantized else like.dtype)
-        values = keys.new_empty((pages, kv_heads, page_size // VALUE_TOKENS, head_dim, VALUE_TOKENS))
+        values = keys.new_empty((pages, kv_heads, page_size // value_tokens, head_dim, value_tokens))
         groups = -(-head_dim // Q8_0_BLOCK)
         return cls(keys, values, like.new_empty((*keys.shape[:3], 2, groups)) if quantized else None)
+
+    @property
+    def value_tokens(self) -> int:
+        return 1 if self.values is None else self.values.shape[-1]
 
     def write(self, table: Tensor, start: int, k: Tensor, v: Tensor | None) -> None:
         """Store k and v [n, kv_heads, head_dim] from position `start` of the sequence whose pages are `table`."""
@@ -57,7 +62,9 @@ class KVPages(NamedTuple):
                 new, scales = quantize(new)
                 self.scales[pages, :, rows, which] = scales.to(self.scales.dtype)
             if which and self.values is not None:
-                self.values[pages, :, rows // VALUE_TOKENS, :, rows % VALUE_TOKENS] = new.to(self.values.dtype)
+                self.values[pages, :, rows // self.value_tokens, :, rows % self.value_tokens] = new.to(
+                    self.values.dtype
+                )
             else:
                 self.keys[pages, :, rows] = new.to(self.keys.dtype)
 

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import torch
 
+from tritonkern.attention.tiles import value_tokens
 from tritonkern.ref.attention import KVPages, PagedBatch, causal_attention
+from tritonkern.runtime.launch import props_of
 
 
 def empty_cache(device, ends, kv_heads, head_dim, dtype=torch.bfloat16, page_size=128, quantized=False):
     """Returns the cache, and block tables for sequences of `ends` tokens. The first is in the last slot."""
     counts = [-(-end // page_size) for end in ends]
     like = torch.empty(0, dtype=dtype, device=device)
-    cache = KVPages.empty(sum(counts) + 1, kv_heads, page_size, head_dim, like, quantized)
+    cache = KVPages.empty(sum(counts) + 1, kv_heads, page_size, head_dim, like, quantized, value_tokens(props_of(like)))
     if quantized:
         cache.keys.random_(-127, 127), cache.values.random_(-127, 127)
     tables = torch.full((len(ends) + 1, max(counts) + 1), -1, dtype=torch.int32)

@@ -84,6 +84,14 @@ def test_a_latent_cache(device, decoding, quantized):
     assert_close(case(device, [40, 0], 3, 5, 1, 576, latent=True, quantized=quantized), decoding, latent_dim=512)
 
 
+@both
+@pytest.mark.parametrize("arch", ["gfx1151", "sm_90"])
+def test_each_vendor_s_page_layout(device, tiles_of, arch, decoding):
+    with tiles_of(arch):
+        arguments = case(device, [70], 3, 2, 1, 32)
+    assert_close(arguments, decoding)
+
+
 def test_large_scores_stay_finite(device):
     arguments = case(device, [100], 2, 2, 1, 64)
     for decoding in (False, True):
@@ -161,7 +169,7 @@ def test_long_contexts(device, start, length, decoding):
 @pytest.mark.large
 def test_pages_past_32_bit_offsets(device):
     near, skipped = case(device, [200], 3, 16, 1, 128), 1 << 17
-    pool = reference.KVPages.empty(skipped + len(near.cache.keys), 1, 128, 128, near.q)
+    pool = reference.KVPages.empty(skipped + len(near.cache.keys), 1, 128, 128, near.q, False, near.cache.value_tokens)
     pool.keys[skipped:], pool.values[skipped:] = near.cache[:2]
     far = near._replace(cache=pool, batch=near.batch._replace(tables=near.batch.tables + skipped))
     for decoding in (False, True):
@@ -173,7 +181,9 @@ def test_bad_arguments(device):
     with pytest.raises(ValueError, match="3 heads"):
         attention(q[:, :, :3], cache, batch, scale)
     with pytest.raises(ValueError, match="keys has strides"):
-        attention(q, reference.KVPages(cache.keys[:, :, :16], cache.values[:, :, :1]), batch, scale)
+        attention(
+            q, reference.KVPages(cache.keys[:, :, :16], cache.values[:, :, : 16 // cache.value_tokens]), batch, scale
+        )
     with pytest.raises(ValueError, match="pages of 48"):
         attention(*case(device, [4], 2, 4, 2, 64, page_size=48))
     with pytest.raises(TypeError, match="q has dtype"):

@@ -140,7 +140,9 @@ class Dispatches:
 
 
 @pytest.mark.skipif(not USES_TORCH_INTERNALS, reason="an untested torch dispatches every call")
-@pytest.mark.parametrize("name", [name for name in CASES if name != "commit_tokens"])  # its case uses keywords
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("commit_tokens", "process_logits")]
+)  # keywords
 def test_a_plain_call_goes_around_the_dispatcher(monkeypatch, device, name):
     function, keywords = build(name, device)
     with Calls():

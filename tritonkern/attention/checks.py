@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tritonkern.recurrent.sequences import check_sequences, count_sequences
 from tritonkern.ref.attention import Q8_0_BLOCK, VALUE_TOKENS, KVPages, PagedBatch
-from tritonkern.runtime.checks import FLOATS, INDICES, check_tensor
+from tritonkern.runtime.checks import FLOATS, INDICES, check_choice, check_tensor
 from tritonkern.runtime.launch import ceil_div, ceil_pow2
 from tritonkern.runtime.registry import runs_kernels
 
@@ -19,7 +19,8 @@ def check_cache(q: Tensor, cache: KVPages, batch: PagedBatch) -> torch.dtype:
     if not pages or page_size != max(ceil_pow2(page_size), VALUE_TOKENS):
         raise ValueError(f"keys has {pages} pages of {page_size}; expected some, of a power of two from {VALUE_TOKENS}")
     if values is not None:
-        shape = pages, kv_heads, page_size // VALUE_TOKENS, head_dim, VALUE_TOKENS
+        check_choice("values' last size", cache.value_tokens, (1, VALUE_TOKENS))
+        shape = pages, kv_heads, page_size // cache.value_tokens, head_dim, cache.value_tokens
         check_tensor("values", values, shape, (keys.dtype,), q.device)
     if (scales is None) == (keys.dtype == torch.int8):
         raise TypeError(f"keys has dtype {keys.dtype}; expected int8 with scales, or floats without them")

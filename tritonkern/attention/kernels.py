@@ -35,6 +35,7 @@ class AttentionSizes(NamedTuple):
     HEAD_DIM: int
     VALUE_DIM: int
     PAGE_SIZE: int
+    VALUE_TOKENS: int
     WINDOW: int  # 0 for none
     BLOCK_M: int
     BLOCK_N: int
@@ -79,13 +80,13 @@ def _page_of(table: tl.tensor, key: tl.tensor, end: tl.tensor, S: tl.constexpr) 
 @triton.jit
 def _scores(q: Queries, cache: CachePointers, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.HEAD_DIM <= S.BLOCK_K:
-        k = load_block(cache, row, None, 0, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
+        k = load_block(cache, row, None, 0, False, S.BLOCK_K, S)
         scores = dot(q.rows, tl.trans(k))
     else:
         scores = tl.full([S.BLOCK_M, S.BLOCK_N], 0.0, tl.float32)
         for column in tl.range(0, S.HEAD_DIM, S.BLOCK_K, num_stages=1):
             queries = tl.load(q.rows + column, column + tl.arange(0, S.BLOCK_K)[None, :] < S.HEAD_DIM, 0.0)
-            k = load_block(cache, row, None, column, False, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_K, S.SOFTWARE_BF16)
+            k = load_block(cache, row, None, column, False, S.BLOCK_K, S)
             scores = dot(queries, tl.trans(k), scores)
     return scores
 
@@ -107,7 +108,7 @@ def _attend_block(
     new_max = tl.maximum(running_max, tl.max(scores, 1) * q.scale)
     weights = tl.exp2(tl.fma(scores, q.scale, -new_max[:, None]))
     rescale = tl.exp2(running_max - new_max)
-    v = load_block(cache, row, count, S.HEAD_DIM - S.VALUE_DIM, True, S.HEAD_DIM, S.BLOCK_N, S.BLOCK_V, S.SOFTWARE_BF16)
+    v = load_block(cache, row, count, S.HEAD_DIM - S.VALUE_DIM, True, S.BLOCK_V, S)
     acc = dot(_downcast_weights(weights, v.dtype, S.SOFTWARE_BF16), v, acc * rescale[:, None])
     return OnlineSoftmax(new_max, fma(running_sum, rescale, tl.sum(weights, 1)), acc)
 
@@ -131,7 +132,9 @@ def _attend_split(
             running_max, running_sum, acc = _attend_block(q, cache, page, key, None, running_max, running_sum, acc, S)
             page = next_page
     if S.KV_SPLITS == 1:
-        for key in tl.range(first_masked, end, STRIDE, disable_licm=S.SAVE_REGISTERS):
+        for key in tl.range(
+            first_masked, end, STRIDE, num_stages=None if S.WINDOW else 1, disable_licm=S.SAVE_REGISTERS
+        ):
             next_page = _page_of(table, key + STRIDE, end, S)
             running_max, running_sum, acc = _attend_block(q, cache, page, key, end, running_max, running_sum, acc, S)
             page = next_page

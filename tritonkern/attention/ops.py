@@ -40,7 +40,8 @@ def attend(
     _, kv_heads, page_size, _ = cache.keys.shape
     props, group, value_dim, splits = props_of(q), heads // kv_heads, value_dim or head_dim, tile.kv_splits
     sizes = AttentionSizes(
-        kv_heads, group, head_dim, value_dim, page_size, window, tile.block_m, min(tile.block_n, page_size),
+        kv_heads, group, head_dim, value_dim, page_size, cache.value_tokens, window,
+        tile.block_m, min(tile.block_n, page_size),
         tile.block_k or _padded(head_dim, cache.scales), _padded(value_dim, cache.scales), splits,
         tile.save_registers, SOFTWARE_BF16=props.backend != "cuda",
     )  # fmt: skip

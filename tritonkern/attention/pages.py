@@ -12,7 +12,6 @@ from tritonkern.ref import attention as reference
 from tritonkern.runtime.lang.common import downcast
 
 Q8_0_BLOCK = tl.constexpr(reference.Q8_0_BLOCK)
-VALUE_TOKENS = tl.constexpr(reference.VALUE_TOKENS)
 
 
 class CachePointers(NamedTuple):
@@ -22,22 +21,28 @@ class CachePointers(NamedTuple):
 
 
 @triton.jit
-def _value_offsets(rows: tl.tensor, columns: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+def _value_offsets(
+    rows: tl.tensor, columns: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_TOKENS: tl.constexpr
+) -> tl.tensor:
     return rows // VALUE_TOKENS * (VALUE_TOKENS * HEAD_DIM) + columns * VALUE_TOKENS + rows % VALUE_TOKENS
 
 
 @triton.jit
 def load_block(
     cache: CachePointers, row: tl.tensor, count: tl.tensor, column: tl.tensor, IS_VALUE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SOFTWARE_BF16: tl.constexpr,
+    BLOCK_D: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[BLOCK_N, BLOCK_D] keys or values in 16 bits, from `column` and from `row` of [pages * kv_heads * page_size].
 
     Unless `count` is None, values from that one on are zero, and keys are anything. q8_0 is dequantized here.
+    S is the kernel's AttentionSizes.
     """
+    HEAD_DIM: tl.constexpr = S.HEAD_DIM
+    BLOCK_N: tl.constexpr = S.BLOCK_N
     rows, columns = tl.arange(0, BLOCK_N)[:, None], column + tl.arange(0, BLOCK_D)[None, :]
     if IS_VALUE and cache.v is not None:
-        block = tl.load(cache.v + row * HEAD_DIM + _value_offsets(rows, columns, HEAD_DIM), columns < HEAD_DIM, 0)
+        offsets = _value_offsets(rows, columns, HEAD_DIM, S.VALUE_TOKENS)
+        block = tl.load(cache.v + row * HEAD_DIM + offsets, columns < HEAD_DIM, 0)
     else:
         block = tl.load(cache.k + row * HEAD_DIM + (rows * HEAD_DIM + columns), columns < HEAD_DIM, 0)
     if cache.scales is not None:
@@ -48,7 +53,7 @@ def load_block(
         groups = column // Q8_0_BLOCK + tl.arange(0, BLOCK_D // Q8_0_BLOCK)[None, :]
         factors = tl.load(scales + (rows * 2 * GROUPS + groups), groups < GROUPS, 0.0)[:, :, None]
         codes = tl.reshape(block, BLOCK_N, BLOCK_D // Q8_0_BLOCK, Q8_0_BLOCK)
-        if SOFTWARE_BF16:
+        if S.SOFTWARE_BF16:
             # Scales that are half an ulp larger make truncation as good as rounding, and save an add a value.
             bits = (codes.to(tl.float32) * (factors.to(tl.float32) * (1 + 2**-8.5))).to(tl.uint32, bitcast=True)
             # A no-op. Without it, Triton dequantizes after the block has passed through LDS, so in every wave.
@@ -66,7 +71,7 @@ def load_block(
 @triton.jit
 def store_token(
     cache: CachePointers, x: tl.tensor, pages: tl.tensor, row: tl.tensor, kept: tl.tensor, IS_VALUE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr, VALUE_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a token's float32 x [kv_heads, BLOCK_D] to `row` of its heads' `pages`, given by their first rows."""
     columns = tl.arange(0, x.shape[1])[None, :]
@@ -85,7 +90,7 @@ def store_token(
         codes = tl.floor(tl.div_rn(grouped, tl.where(divisors > 0, divisors, 1.0)) + 0.5)
         stored = tl.reshape(tl.clamp(codes, -127.0, 127.0).to(tl.int8), x.shape)
     if IS_VALUE:
-        pointers = cache.v + pages * HEAD_DIM + _value_offsets(row, columns, HEAD_DIM)
+        pointers = cache.v + pages * HEAD_DIM + _value_offsets(row, columns, HEAD_DIM, VALUE_TOKENS)
     else:
         pointers = cache.k + (pages + row) * HEAD_DIM + columns
     tl.store(pointers, stored, kept & (columns < HEAD_DIM))

@@ -75,7 +75,7 @@ def rope_and_store_kernel(
     frequencies: tl.tensor, gains: tl.tensor, rotated_q: tl.tensor,
     eps: float, sequences: int, length: int, table_size: int, q_stride: int, k_stride: int, v_stride: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, BLOCK_D: tl.constexpr,
+    VALUE_TOKENS: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, BLOCK_D: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     """If `rotated_q` is None, q is left alone."""
@@ -113,9 +113,9 @@ def rope_and_store_kernel(
         tl.store(q_pointers, downcast(query, rotated_q.dtype.element_ty), in_q)
     cache, pages = CachePointers(keys, values, scales), (page * KV_HEADS + kv_heads) * PAGE_SIZE
     kept = (kv_heads < KV_HEADS) & (page >= 0)
-    store_token(cache, key, pages, position % PAGE_SIZE, kept, 0, HEAD_DIM)
+    store_token(cache, key, pages, position % PAGE_SIZE, kept, 0, HEAD_DIM, VALUE_TOKENS)
     if v is not None:
-        store_token(cache, value, pages, position % PAGE_SIZE, kept, 1, HEAD_DIM)
+        store_token(cache, value, pages, position % PAGE_SIZE, kept, 1, HEAD_DIM, VALUE_TOKENS)
 
 
 def _launch(
@@ -144,7 +144,8 @@ def _launch(
         rope_and_store_kernel, props, (programs if length else 0,), *rows, keys, values, scales,
         tables, slots, starts, cu_seqlens, frequencies, gains, rotated_q,
         eps, len(slots), length, tables.shape[1], *(0 if x is None else x.stride(0) for x in rows),
-        HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, PADDED_HEADS=ceil_pow2(heads),
+        HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
+        VALUE_TOKENS=KVPages(keys, values).value_tokens, PADDED_HEADS=ceil_pow2(heads),
         PADDED_KV_HEADS=ceil_pow2(kv_heads), BLOCK_D=block_d, PAIRS=pairs, INTERLEAVED=interleaved,
         num_warps=row_warps(props, (kv_heads if rotated_q is None else heads) * block_d),
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tritonkern.ref.attention import VALUE_TOKENS
 from tritonkern.runtime.device import DeviceProps
 from tritonkern.runtime.launch import ceil_pow2
 
@@ -17,6 +18,11 @@ class AttentionTile(NamedTuple):
     stages: int
     save_registers: bool = False  # at the cost of instructions: mask every block, and hoist nothing from the loop
     block_k: int = 0  # columns of the keys in one dot, or 0 for all
+
+
+def value_tokens(props: DeviceProps) -> int:
+    """How many tokens of a value's column are adjacent in a page. NVIDIA's GPUs transpose them for free."""
+    return 1 if props.backend == "cuda" else VALUE_TOKENS
 
 
 def kv_splits(props: DeviceProps, kv_heads: int) -> int:

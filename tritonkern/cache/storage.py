@@ -12,7 +12,10 @@ from tritonkern.runtime.launch import ceil_div
 
 
 class Cache:
-    """It does as it is told: pages.py and prefixes.py decide who has which page and saved state. No method waits."""
+    """It does as it is told: pages.py and prefixes.py decide who has which page and saved state. No method waits.
+
+    `edits` counts the calls that have touched its tensors, for a stream that must come after them.
+    """
 
     def __init__(self, blocks: Sequence[HasState], shape: CacheShape) -> None:
         self.shape, self.states = shape, [block.new_state(shape) for block in blocks]
@@ -26,6 +29,7 @@ class Cache:
         self._recurrent_states = [[each[slot] for each in recurrent] for slot in range(shape.slots)]
         self._saved: dict[int, list[Tensor]] = {}
         self.saved_logits: dict[int, Tensor] = {}
+        self.edits = 0
 
     @property
     def is_recurrent(self) -> bool:
@@ -33,17 +37,20 @@ class Cache:
 
     def set_pages(self, slot: int, pages: Sequence[int], first: int = 0) -> None:
         """Write the slot's block table from entry `first` on. A new sequence's also clears the entries after them."""
+        self.edits += 1
         for table in self._tables.values():
             if not first:
                 table[slot, len(pages) :].fill_(-1)
             copy_from_host(table[slot, first : len(pages)], pages[first:])
 
     def copy_page(self, source: int, target: int) -> None:
+        self.edits += 1
         if source != target and (tensors := [each for state in self._paged for each in state.tensors()]):
             foreach_copy([each[target] for each in tensors], [each[source] for each in tensors])
 
     def save(self, slot: int, number: int, logits: Tensor | None) -> None:
         """Copy the slot's recurrent states, whose rollback logs must hold nothing accepted. A first use allocates."""
+        self.edits += 1
         if number not in self._saved:
             self._saved[number] = [torch.empty_like(state) for state in self._recurrent_states[slot]]
         foreach_copy(self._saved[number], self._recurrent_states[slot])
@@ -52,6 +59,7 @@ class Cache:
 
     def restore(self, slot: int, number: int | None) -> None:
         """With None, the slot's recurrent states become zero."""
+        self.edits += 1
         if number is not None:
             foreach_copy(self._recurrent_states[slot], self._saved[number])
         elif self.is_recurrent:

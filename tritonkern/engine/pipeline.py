@@ -4,8 +4,8 @@ The last stage is the runner, on the caller's stream. Each stage gets a prefill'
 a pass before the later stages have ended the last. A decode step starts on the last stage, which has each row's tokens
 and position: they go to the first stage, and the positions come back down beside the residual.
 
-A stage's stream waits for the caller's stream on its device when a pass starts, and the other way round when it ends.
-So the cache can be cleared, saved or freed as if these streams did not exist.
+A stage's stream waits for the caller's stream on its device if the cache was edited, and the other way round after
+every pass. So the cache can be cleared, saved or freed as if these streams did not exist.
 """
 
 from collections.abc import Sequence
@@ -106,12 +106,14 @@ class Pipeline:
     def __init__(self, decoder: Decoder, cache: Cache, plan: Plan) -> None:
         self.device, stages = decoder.device, decoder.stages
         self.stages = [StageRunner(decoder, cache, stage, after.dtype, plan) for stage, after in pairwise(stages)]
+        self._cache, self._edits = cache, -1
         self._send = partial(send, through_host=plan.through_host)
 
     def _begin(self) -> list[DeviceStream]:
         """Returns the stream after each stage's."""
-        for stage in self.stages:
+        for stage in self.stages if self._edits != self._cache.edits else ():
             stage.queue.wait_for(DeviceStream.of_caller(stage.queue.device))
+        self._edits = self._cache.edits
         return [*(stage.queue for stage in self.stages[1:]), DeviceStream.of_caller(self.device)]
 
     def prefill(self, shape: PassShape, header: np.ndarray) -> list[Tensor]:

@@ -82,9 +82,11 @@ def run_every_variant(decoder: Decoder, plan: Plan) -> None:
     for length in _lengths(plan, TOKEN_BUCKETS):
         if length > PADDED_LENGTHS[-1]:
             _prefill(steps, length)
-    for length in _lengths(plan, (DECODE_TOKENS, LOGIT_ROWS[-1], PADDED_LENGTHS[-1])):
-        if outputs := _prefill(steps, length, with_outputs=True).outputs:
-            list(steps.runner.logits(outputs, 0, min(length, LOGIT_ROWS[-1])))
+    for length in _lengths(plan, (DECODE_TOKENS, PADDED_LENGTHS[-1], VENDOR_TOKENS)):
+        outputs = _prefill(steps, length, with_outputs=True).outputs
+        assert outputs
+        for rows in LOGIT_ROWS:
+            list(steps.runner.logits(outputs, 0, min(length, rows)))
         for sequences in SHARING:
             if sequences <= min(plan.slots, length):
                 _prefill(steps, length, sequences)

@@ -76,7 +76,7 @@ class MtpHead(LayerStack):
             hidden = torch.cat([self.last_hidden(cache, batch), batch.by_sequence(outputs.floats(), -1)], 1)
             _hidden(cache)[batch.slots, : batch.length + 1] = hidden
         else:
-            saved, floats = _hidden(cache)[:, 0], outputs.floats()
+            saved, floats = _hidden(cache)[:, 0], outputs.floats().float()
             hidden = torch.cat([floats[:1], floats])[None]
             hidden[0].index_copy_(0, batch.cu_seqlens[:-1], saved.index_select(0, batch.slots))
             saved.index_copy_(0, batch.slots, floats.index_select(0, batch.cu_seqlens[1:] - 1))

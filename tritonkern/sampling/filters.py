@@ -18,7 +18,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_hip
 
 from tritonkern.runtime.lang.common import LOG2_E
 from tritonkern.runtime.lang.nvidia import pdl_wait
@@ -159,8 +158,8 @@ def radix_select_kernel(
     before, now = 2 * row + (radix_pass + 1) % 2, 2 * row + radix_pass % 2
     x = load_logits(logits, row, ids, VOCAB_SIZE)
     order, weights = _order(x), tl.full([BLOCK_V], 1.0, tl.float32)
-    # The last pass writes the threshold that `kept_weights` reads. On AMD only the block that writes it then reads it.
-    if FILTER == TOP_P and (not is_hip() or radix_pass < PASSES):
+    # The last pass writes the threshold that `kept_weights` reads, so only the block that writes it reads it.
+    if FILTER == TOP_P and radix_pass < PASSES:
         weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
     earlier = histograms + (before * BLOCKS + blocks) * RADIX
     prefix = tl.zeros([], tl.int64)
@@ -181,7 +180,7 @@ def radix_select_kernel(
             ties -= tl.load(earlier + digit + 1, (blocks < BLOCKS) & (digit + 1 < RADIX), 0.0)
             last_block = tl.max(tl.where((ties > 0) & (tl.cumsum(ties, 0) - ties < target), blocks, 0))
             if block == last_block:
-                if FILTER == TOP_P and is_hip():
+                if FILTER == TOP_P:
                     weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
                 target -= tl.sum(tl.where(blocks < block, ties, 0.0))
                 tied = tl.where(order == prefix.to(tl.uint32), weights, 0.0)

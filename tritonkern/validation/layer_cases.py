@@ -10,6 +10,7 @@ from torch import Tensor
 from tritonkern import delta, ssd
 from tritonkern.attention.ops import attention
 from tritonkern.attention.rope import HeadNorm, Rope, rope_and_store
+from tritonkern.attention.tiles import value_tokens
 from tritonkern.cache.states import PAGE_SIZE
 from tritonkern.compat.foreign_states import selective_update, window_update
 from tritonkern.compat.vllm_gguf import MOE_BLOCK
@@ -25,8 +26,8 @@ from tritonkern.ref import delta as delta_reference
 from tritonkern.ref import ssd as ssd_reference
 from tritonkern.ref import verify as verify_reference
 from tritonkern.ref.accuracy import TOLERANCES
-from tritonkern.ref.attention import VALUE_TOKENS, KVPages, PagedBatch
-from tritonkern.runtime.launch import ceil_div
+from tritonkern.ref.attention import KVPages, PagedBatch
+from tritonkern.runtime.launch import ceil_div, props_at
 from tritonkern.sampling.commit import commit_tokens
 from tritonkern.sampling.processors import process_logits
 from tritonkern.sampling.verify import verify
@@ -125,7 +126,8 @@ def _attention(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     q, k, v = (inputs.halves(1, length, heads, size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
     rope_and_norm = Rope(inputs.floats(size // 8).sigmoid(), False), HeadNorm(inputs.floats(2, size), EPS)
     (key_codes, key_scales), (value_codes, value_scales) = map(attention_reference.quantize, (keys, values))
-    values, value_codes = (x.unflatten(2, (-1, VALUE_TOKENS)).mT.contiguous() for x in (values, value_codes))
+    adjacent = value_tokens(props_at(inputs.device))
+    values, value_codes = (x.unflatten(2, (-1, adjacent)).mT.contiguous() for x in (values, value_codes))
     caches = {
         f"heads of {size}": KVPages(keys, values),
         f"q8_0 heads of {size}": KVPages(key_codes, value_codes, torch.stack([key_scales, value_scales], 3)),

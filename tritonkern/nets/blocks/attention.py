@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tritonkern.attention.ops import attention, check_head_dim
 from tritonkern.attention.rope import HeadNorm, Rope, rope_and_store
+from tritonkern.attention.tiles import value_tokens
 from tritonkern.cache.states import CacheShape, KVCache
 from tritonkern.layers.activations import ffn_activation
 from tritonkern.mmq.prologue import Rows
@@ -15,6 +16,7 @@ from tritonkern.nets.hparams import Hparams
 from tritonkern.nets.projection import read_projection
 from tritonkern.nets.reader import Reader
 from tritonkern.ref.attention import KVPages
+from tritonkern.runtime.launch import props_at
 
 
 def head_size(hparams: Hparams) -> int:
@@ -81,7 +83,8 @@ class Attention:
 
     def new_state(self, shape: CacheShape) -> KVCache:
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        return KVCache(KVPages.empty(shape.pages, self.kv_heads, shape.page_size, self.head_dim, like, self.quantized))
+        sizes = shape.pages, self.kv_heads, shape.page_size, self.head_dim
+        return KVCache(KVPages.empty(*sizes, like, self.quantized, value_tokens(props_at(self.device))))
 
     def store(self, x: Rows, state: Any, batch: ForwardBatch) -> tuple[Tensor, ...]:
         """Cache the keys and values. Returns the queries, and their gate if there is one."""
