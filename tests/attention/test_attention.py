@@ -89,7 +89,7 @@ def test_a_latent_cache(device, decoding, quantized):
 def test_each_vendor_s_page_layout(device, tiles_of, arch, decoding):
     with tiles_of(arch):
         arguments = case(device, [70], 3, 2, 1, 32)
-    assert_close(arguments, decoding)
+        assert_close(arguments, decoding)
 
 
 def test_large_scores_stay_finite(device):

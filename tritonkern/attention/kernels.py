@@ -43,6 +43,7 @@ class AttentionSizes(NamedTuple):
     BLOCK_V: int  # VALUE_DIM, padded
     KV_SPLITS: int
     SAVE_REGISTERS: bool
+    PREFETCH_PAGE: bool
     SOFTWARE_BF16: bool
 
 
@@ -128,9 +129,15 @@ def _attend_split(
         # Blocks that every row sees whole need no mask.
         first_masked += tl.cdiv(tl.maximum(first_end // S.BLOCK_N - first_key // S.BLOCK_N, 0), S.KV_SPLITS) * STRIDE
         for key in range(first_key, first_masked, STRIDE):
-            next_page = _page_of(table, key + STRIDE, end, S)
-            running_max, running_sum, acc = _attend_block(q, cache, page, key, None, running_max, running_sum, acc, S)
-            page = next_page
+            if S.PREFETCH_PAGE:
+                own_page, page = page, _page_of(table, key + STRIDE, end, S)
+            else:
+                own_page = _page_of(table, key, end, S)
+            running_max, running_sum, acc = _attend_block(
+                q, cache, own_page, key, None, running_max, running_sum, acc, S
+            )
+        if not S.PREFETCH_PAGE:
+            page = _page_of(table, first_masked, end, S)
     if S.KV_SPLITS == 1:
         for key in tl.range(
             first_masked, end, STRIDE, num_stages=None if S.WINDOW else 1, disable_licm=S.SAVE_REGISTERS

@@ -7,7 +7,8 @@ from tritonkern.runtime.device import DeviceProps
 def decode_tile(props: DeviceProps, kv_heads: int, block_d: int) -> AttentionTile:
     splits = kv_splits(props, kv_heads)
     if props.family == "hopper":
-        return AttentionTile(16, 64, min(splits, 32) if block_d > 128 else splits, warps=4, stages=3)
+        splits = min(splits, 32) if block_d > 128 else splits
+        return AttentionTile(16, 64, splits, warps=4, stages=5, prefetch_page=False)
     return AttentionTile(16, default_block_n(block_d), splits, warps=4, stages=2)
 
 

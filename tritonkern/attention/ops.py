@@ -43,7 +43,7 @@ def attend(
         kv_heads, group, head_dim, value_dim, page_size, cache.value_tokens, window,
         tile.block_m, min(tile.block_n, page_size),
         tile.block_k or _padded(head_dim, cache.scales), _padded(value_dim, cache.scales), splits,
-        tile.save_registers, SOFTWARE_BF16=props.backend != "cuda",
+        tile.save_registers, tile.prefetch_page, SOFTWARE_BF16=props.backend != "cuda",
     )  # fmt: skip
     out = partials = q.new_empty((*q.shape[:3], value_dim))
     lse = None

@@ -18,6 +18,7 @@ class AttentionTile(NamedTuple):
     stages: int
     save_registers: bool = False  # at the cost of instructions: mask every block, and hoist nothing from the loop
     block_k: int = 0  # columns of the keys in one dot, or 0 for all
+    prefetch_page: bool = True  # else the block table is read in Triton's pipeline, which takes half of the stages
 
 
 def value_tokens(props: DeviceProps) -> int:
