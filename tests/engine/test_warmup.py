@@ -71,8 +71,9 @@ def missed_kernels(file, props, stages=1, kv_cache=None):
         file, [torch.device("meta")] * stages, slots=5, mtp=None, kv_cache=kv_cache, free_on=lambda _: 64 << 30
     )
     warmed = model_launches(made, props)
-    steps = DecodeSteps(Runner(read_decoder(file, made), made))
+    decoder = read_decoder(file, made)
     with recording(props) as launches:
+        steps = DecodeSteps(Runner(decoder, made))
         for index, length in enumerate(LENGTHS):
             for count in {1, min(index % 4 + 2, length)}:
                 chunks = [PromptChunk([0] * (length // count), slot, 0) for slot in range(count)]

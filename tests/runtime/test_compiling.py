@@ -14,6 +14,7 @@ from tests.processes import run_without_interpreter
 from tests.runtime.fake_gpu import Driver
 from tritonkern.attention.rope import rope_and_store
 from tritonkern.runtime.compiler_pool import CompilerPool, worker_limit
+from tritonkern.ref.attention import KVPages, PagedBatch
 from tritonkern.runtime.compiling import compile_all, compile_launch, job_of
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.internals import is_in_disk_cache
@@ -38,7 +39,8 @@ def compile_three_variants():
     with recording(PROPS) as launches:
         for heads in (1, 2, 4):
             x, index = torch.empty(1, heads, heads, 32, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
-            rope_and_store(x, x, x, x, x, index, index, None)
+            batch = PagedBatch(index[None].int(), index, index)
+            rope_and_store(x, x, x, KVPages.empty(1, heads, 16, 32, x), batch, None)
     driver.set_active(Driver(PROPS))
     stock = target_info.current_target
     kernels = list(compile_all(launches, PROPS))

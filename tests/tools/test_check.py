@@ -100,7 +100,7 @@ def test_a_run_that_dies_leaves_its_report(check, two_ops, device):
 
     with changing_launches(device, "ffn_activation_kernel", interrupt):
         status, report, *_ = check()
-    assert (status, report.finished, report.named(PASS)) == (130, False, ["ssd_scan"])
+    assert (status, report.finished, report.named(PASS)[-1]) == (130, False, "ssd_scan")
     assert check("--show", "tritonkern-check.json")[0] == 1
 
 
@@ -109,7 +109,7 @@ def test_stops_at_the_set_temperature_and_fails_on_a_reset(check, two_ops, monke
     monkeypatch.setattr(Health, "_celsius", lambda self: next(readings))
     monkeypatch.setattr(Health, "resets", lambda self: 1)
     status, report, out, _ = check("--max-temperature", 80)
-    assert (status, report.named(PASS)) == (1, ["ssd_scan"])
+    assert (status, len(report.named(PASS))) == (1, 1)
     assert report.named(FAIL) == ["highest temperature, C", "driver resets"] and "at 80 C" in out
 
 

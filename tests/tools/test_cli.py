@@ -75,10 +75,16 @@ def test_chat(run, qwen, device, monkeypatch):
     assert ["cached" in line for line in err.splitlines()] == [False, True, True]  # a cached prefix outlives /clear
 
 
-def test_plan_reads_no_weight(run, qwen, monkeypatch):
+def test_plan_reads_no_weight(run, qwen, monkeypatch, device):
     monkeypatch.setattr("tritonkern.files.upload.Streamer.fill", lambda *_: pytest.fail("a weight was read"))
     report = json.loads(run("plan", qwen, "--mtp", qwen, "--context", "100", "--json")[1])
-    assert report["drafter"] == {"mtp": True, "note": "the MTP head in qwen.gguf", "max": 7, "p_min": 0}
+    assert report["drafter"] == {
+        "mtp": True,
+        "lookup": device.type == "cuda",
+        "note": "the MTP head in qwen.gguf",
+        "max": 7,
+        "p_min": 0,
+    }
     assert sum(each["bytes"] for each in report["formats"].values()) == report["model"]["bytes"]
     assert report["model"]["bytes"] < report["memory"]["weights"] < report["memory"]["total"] < report["memory"]["free"]
     assert report["memory"]["kv_cache"] == 100 * report["context"]["bytes_per_token"] > 0

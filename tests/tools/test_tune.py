@@ -150,7 +150,7 @@ def test_the_command_keeps_to_its_budget_and_resumes(device, folder, monkeypatch
 
     model, searched, clock = folder / "tiny.gguf", [], count(step=10)
     write_gguf(resized("mamba2-tiny", pattern="M"), model)
-    monkeypatch.setattr(search._Search, "row_run", finish)
+    monkeypatch.setattr(search._Search, "run", finish)
     monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     assert run("--budget", "5") == 0 and "1 of 3 matmuls" in capsys.readouterr().err
     assert run() == 130 and "1 of 3 matmuls" in capsys.readouterr().err

@@ -50,7 +50,8 @@ def telling_lengths(decoder, props, longest):
 def missed_kernels(file, props):
     made = make_plan(file, torch.device("meta"), slots=5, mtp=None, free_on=lambda _: 64 << 30)
     warmed = {variant(launch, props) for launch in model_launches(made, props)}
-    runner, missed = Runner(made.meta_model.shortened(), made), {}
+    with recording(props):
+        runner, missed = Runner(made.meta_model.shortened(), made), {}
     for index, length in enumerate(telling_lengths(runner.decoder, props, made.micro_batch())):
         sequences = min((1, 1, 3, 5)[index % 4], length)
         chunks = [PromptChunk([0] * len(range(slot, length, sequences)), slot, 0) for slot in range(sequences)]

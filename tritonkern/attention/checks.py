@@ -33,7 +33,7 @@ def check_cache(q: Tensor, cache: KVPages, batch: PagedBatch) -> torch.dtype:
         check_tensor(name, getattr(batch, name), (count_sequences(q, batch.cu_seqlens),), INDICES, q.device)
     if not kv_heads or q.shape[2] % kv_heads:
         raise ValueError(f"q has {q.shape[2]} heads; expected a multiple of the cache's {kv_heads}")
-    for name, tensor in zip(cache._fields + batch._fields, cache + batch, strict=True):
+    for name, tensor in zip((*cache._fields, *batch._fields), (*cache, *batch), strict=True):
         if tensor is not None and not tensor.is_contiguous():
             raise ValueError(f"{name} has strides {list(tensor.stride())}; expected a contiguous tensor")
     return (keys if scales is None else scales).dtype
