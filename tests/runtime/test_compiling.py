@@ -13,8 +13,8 @@ from triton.runtime import driver
 from tests.processes import run_without_interpreter
 from tests.runtime.fake_gpu import Driver
 from tritonkern.attention.rope import rope_and_store
-from tritonkern.runtime.compiler_pool import CompilerPool, worker_limit
 from tritonkern.ref.attention import KVPages, PagedBatch
+from tritonkern.runtime.compiler_pool import CompilerPool, worker_limit
 from tritonkern.runtime.compiling import compile_all, compile_launch, job_of
 from tritonkern.runtime.device import KNOWN_DEVICES
 from tritonkern.runtime.internals import is_in_disk_cache
