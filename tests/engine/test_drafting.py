@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tritonkern.engine.generation import Options
 
 from tests.models import TOKENS, assert_logits_agree, edited, floats, load_quickly, resized, smallest_qwen
 from tritonkern.cache.states import CacheShape, RecurrentState
 from tritonkern.engine import plan
 from tritonkern.engine.decode_step import Drafter
+from tritonkern.engine.generation import Options
 from tritonkern.engine.planner import make_plan
 from tritonkern.engine.runner import Runner
 from tritonkern.model.loading import plan_load

@@ -175,7 +175,10 @@ def run(options: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, _terminate)
         with Server(settings) as server:
             logging.getLogger("tritonkern.server").info("loading; listening on %s", server.url)
-            service = server.prepare(load(**_load_arguments(options)))
+            model = load(**_load_arguments(options))
+            if model.device.type == "cpu":  # where `load` warms nothing up, and torch's first op takes seconds
+                model.generate([0], 2)
+            service = server.prepare(model)
             # A full collection would otherwise walk the vocabulary and all of torch, in the middle of a reply.
             gc.collect()
             gc.freeze()
