@@ -26,7 +26,7 @@ class Family(NamedTuple):
     @property
     def template(self):
         """Like Qwen3.5's, it refuses a system message that is not the first."""
-        opening = "{% if enable_thinking is not false %}<think>\n{% endif %}" if self.thinks else ""
+        opening = "{% if enable_thinking %}<think>\n{% endif %}" if self.thinks else ""
         thought = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
         return (
             "{% if tools %}{{ tools | tojson }}{% endif %}{{ reasoning_effort }}{% for m in messages %}"

@@ -76,8 +76,9 @@ def make_router(service: Service) -> Router:
         return post
 
     async def metrics(request: Request) -> Response:
-        headers = {"Process-Start-Time-Unix": str(service.started)}
-        return PlainTextResponse(prometheus_text(service.dispatcher), headers=headers)
+        response = PlainTextResponse(prometheus_text(service.dispatcher))
+        response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % service.started))
+        return response
 
     posts: dict[tuple[str, ...], Any] = {
         _both("/chat/completions"): Generating(service, ChatCompletions),

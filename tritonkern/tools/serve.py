@@ -104,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-s", "--seed", type=lambda text: None if text == "-1" else int(text), help="default, or -1: a fresh one")
     add("--chat-template-file", type=Path, metavar="FILE", help="a Jinja template, instead of the model's")
     add("--chat-template-kwargs", type=_json_object, default={}, metavar="JSON", help="variables for the template")
-    add("--reasoning", choices=("on", "off", "auto"), default="auto", help="sets enable_thinking" + default)
+    add("--reasoning", choices=("on", "off", "auto"), default="auto", help="sets enable_thinking; auto is on" + default)
     add("--reasoning-budget", type=int, choices=(-1, 0), default=-1, help="0 is --reasoning off")
 
     add = parser.add_argument_group("accepted from llama-server, for what always happens").add_argument
@@ -129,8 +129,7 @@ def _settings(options: argparse.Namespace) -> Settings:
     given = {name: getattr(options, name) for name in (*SAMPLING_FLAGS, "max_tokens", "seed")}
     defaults = {name: value for name, value in given.items() if value is not None}
     Options(**defaults)  # refuses a bad value before the model is loaded
-    reasoning = "off" if options.reasoning_budget == 0 else options.reasoning
-    thinking = {} if reasoning == "auto" else {"enable_thinking": reasoning == "on"}
+    thinking = {"enable_thinking": options.reasoning != "off" and options.reasoning_budget != 0}
     names = "host", "port", "alias", "allow_no_key", "allowed_hosts", "cors_origins", "max_queue", "step_timeout"
     return Settings(
         keys=_keys(options),

@@ -73,7 +73,7 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: str
+    type: str = "enabled"
 
 
 class OutputConfig(Fields):
@@ -86,7 +86,7 @@ class MessagesRequest(BlockControls):
     system: Annotated[Items[Content], TextAsBlocks] = Field(default_factory=list)
     tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
 
     def chat(self) -> list[Json]:
@@ -131,6 +131,8 @@ class Messages(BlockApi):
         choice, config = request.tool_choice, request.output_config
         request.parallel_tool_calls = not choice.disable_parallel_tool_use
         request.reasoning_effort = config.effort or request.reasoning_effort
+        if request.thinking.type == "disabled":
+            request.reasoning_effort = "none"
         request.response_format = config.format or request.response_format
         # Tools of other types run on Anthropic's side.
         ours = [tool for tool in request.tools if tool.type == "custom"]
@@ -138,7 +140,6 @@ class Messages(BlockApi):
             service,
             request,
             request.chat(),
-            thinking=request.thinking.type != "disabled" if request.thinking else None,
             tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in ours] or None,
             tool_choice={"any": "required", "tool": named_tool(choice.name)}.get(choice.type, choice.type),
         )

@@ -110,16 +110,13 @@ class Api(ABC):
 
 
 class ChatApi(Api):
-    def ask_chat(
-        self, service: Service, controls: ChatControls, messages: list[Json], thinking: bool | None = None, **given: Any
-    ) -> None:
-        """`thinking` is the client's wish, which the command line's and the request's template arguments override."""
+    def ask_chat(self, service: Service, controls: ChatControls, messages: list[Json], **given: Any) -> None:
         messages = normalize_messages(messages)
         if not service.takes_late_system:
             messages = _one_system_message(messages)
-        variables: Json = {"enable_thinking": True} if thinking else {}
-        variables |= service.template_args
-        if thinking is False or controls.reasoning_effort == "none":
+        # llama-server gives every template these. Without a date, Llama 3's says July 2024.
+        variables: Json = {"enable_thinking": True, "date_string": time.strftime("%d %b %Y"), **service.template_args}
+        if controls.reasoning_effort == "none":
             variables["enable_thinking"] = False
         elif controls.reasoning_effort:
             variables["reasoning_effort"] = controls.reasoning_effort

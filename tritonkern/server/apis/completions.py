@@ -121,8 +121,10 @@ class NativeCompletion(Api):
         return fields | {"completion_probabilities": logprob_entries(self.service, logprobs)} if logprobs else fields
 
     def _outcome(self, choice: Choice) -> Json:
-        result, usage = choice.reply.result(), choice.usage
+        result, usage, request = choice.reply.result(), choice.usage, choice.reply.request
+        settings = vars(request.sampling) | {"n_predict": request.max_tokens, "seed": self.options.seed}
         return {
+            "generation_settings": settings,
             "model": self.service.name,
             "stop": True,
             "stop_type": "word" if result.stop_string else "eos" if result.finish_reason == "stop" else "limit",
