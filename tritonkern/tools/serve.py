@@ -128,7 +128,7 @@ def _keys(options: argparse.Namespace) -> tuple[str, ...]:
 def _settings(options: argparse.Namespace) -> Settings:
     given = {name: getattr(options, name) for name in (*SAMPLING_FLAGS, "max_tokens", "seed")}
     defaults = {name: value for name, value in given.items() if value is not None}
-    Options(**defaults)  # refuses a bad value before the model is loaded
+    Options(**defaults, template_args=options.chat_template_kwargs)  # refuses a bad value before the model is loaded
     thinking = {"enable_thinking": options.reasoning != "off" and options.reasoning_budget != 0}
     names = "host", "port", "alias", "allow_no_key", "allowed_hosts", "cors_origins", "max_queue", "step_timeout"
     return Settings(

@@ -73,6 +73,8 @@ class Api(ABC):
 
     def _prepare(self, prompt: Any, index: int) -> Reply:
         model = self.service.model
+        if isinstance(prompt, list) and len(prompt) > model.context and isinstance(prompt[0], int):
+            raise ContextError(len(prompt), model.context)
         try:
             return model.prepare(prompt, self.options, index)
         except TooLargeError:
