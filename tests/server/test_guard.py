@@ -87,6 +87,7 @@ IMAGE_RESULT = {"type": "tool_result", "content": [{"type": "image", "source": {
         (CHAT, b'{"temperature": NaN}', "not valid JSON"),
         (CHAT, b'{"messages": "\\ud800"}', "not valid JSON"),
         (CHAT, b"[]", "object"),
+        (CHAT, b"[%b{}]" % (b"{}," * 2**18), "brackets"),
         (CHAT, {"unknown": nested(MAX_NESTING)}, "nested"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": IMAGE}, "only text"),

@@ -5,6 +5,8 @@ from typing import Any
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+# Objects and lists cost far more than their bytes. Their opening brackets can be counted before any is built.
+MAX_BRACKETS = 1 << 18
 MAX_CHOICES = 16
 # Prompts times choices, in one request.
 MAX_SEQUENCES = 256

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tritonkern.server.errors import ApiError
-from tritonkern.server.settings import CLIENT_SECONDS, MAX_BODY_BYTES, MAX_NESTING
+from tritonkern.server.settings import CLIENT_SECONDS, MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING
 
 Json = dict[str, Any]
 
@@ -31,6 +31,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse(body: bytes) -> Json:
+    if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
+        raise ValueError(f"the body has more than {MAX_BRACKETS:,} opening brackets")
     try:
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
