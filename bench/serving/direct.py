@@ -21,7 +21,7 @@ class Direct:
             with suppress(StopIteration):
                 ask = client.send(last) if last else next(client)
                 answers.append(Answer(ask, time.perf_counter()))
-                request = Request(ask.prompt, ask.count, cache_prompt=True, share_passes=True)
+                request = Request(ask.prompt, ask.max_tokens, cache_prompt=True, share_passes=True)
                 running[request] = client, answers[-1]
                 self._engine.add(request)
 
@@ -37,6 +37,6 @@ class Direct:
                     answer.first = now
                 if output.finish_reason:
                     answer.ended, answer.generated = now, len(answer.ids)
-                    answer.error = output.error and repr(output.error)
+                    answer.error = repr(output.error) if output.error else None
                     proceed(client, answer)
         return answers

@@ -21,7 +21,7 @@ SILENCE_SECONDS = 600
 
 def body_of(ask: Ask) -> dict[str, Any]:
     fixed = {"stream": True, "ignore_eos": True, "cache_prompt": True, "chat_parser": NO_PARSER, **GREEDY}
-    return {"prompt": ask.prompt, "max_tokens": ask.count, **fixed}
+    return {"prompt": ask.prompt, "max_tokens": ask.max_tokens, **fixed}
 
 
 class Remote:

@@ -13,10 +13,10 @@ HISTORY_TURNS = {"next turn": 1, "after others": -2, "branch": -1}
 
 
 class Ask(NamedTuple):
-    """A greedy request for exactly `count` tokens. With `wants_ids`, the client needs to know which they were."""
+    """A greedy request for exactly `max_tokens` tokens. With `wants_ids`, the client needs to know which they were."""
 
     prompt: list[int]
-    count: int
+    max_tokens: int
     wants_ids: bool = False
 
 
@@ -35,8 +35,8 @@ class Answer:
 
     @property
     def fault(self) -> str | None:
-        is_whole = self.generated == self.ask.count and self.first is not None
-        return self.error or (None if is_whole else f"got {self.generated} of {self.ask.count} tokens")
+        is_whole = self.generated == self.ask.max_tokens and self.first is not None
+        return self.error or (None if is_whole else f"got {self.generated} of {self.ask.max_tokens} tokens")
 
 
 # It waits for the answer to each request before it makes the next. All of a workload's clients start at once.

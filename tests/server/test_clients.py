@@ -104,6 +104,7 @@ def test_a_tool_is_called_and_its_result_read(name):
     assert all(request.constraint for request in caller.engine.added[2::4])
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the openai package says so of completions
 def test_a_real_process(tmp_path):
     (keys := tmp_path / "keys").write_text(f"# ours\n{KEY}\n")
     flags = "--api-key-file", keys, "--alias", "tiny", "--temp", 0.25, "-np", -1, "--jinja", "-fa", "on", "-ngl", 99

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import socket
 import threading
-from functools import partial
 from typing import Self
 
 import uvicorn
@@ -92,7 +91,7 @@ class Server:
         self._router, reason = make_router(service), SHUTTING_DOWN
         try:
             log.info("ready: %s", service.summary())
-            service.worker.run(partial(self._loop.call_soon_threadsafe, service.dispatcher.deliver))
+            service.worker.run(lambda outputs: self._loop.call_soon_threadsafe(service.dispatcher.deliver, outputs))
         except Exception as error:
             log.exception(reason := "the engine failed")
             raise DeviceError(f"{reason}: {error}") from error

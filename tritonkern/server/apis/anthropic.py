@@ -166,7 +166,7 @@ class Messages(BlockApi):
         return self._start(choice) + super().ending(choice)
 
     def open_block(self, block: Block) -> bytes:
-        empty = _content(block) | ({"input": {}} if block.call else {})
+        empty: Json = _content(block) | ({"input": {}} if block.call else {})
         events = named_event("content_block_start", index=block.index, content_block=empty)
         if block.call:
             arguments = json.dumps(block.call.arguments, ensure_ascii=False)
