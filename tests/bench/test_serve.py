@@ -26,7 +26,7 @@ def rows_of(tmp_path, *arguments):
 def test_every_target_gets_the_same_load(tmp_path, monkeypatch):
     direct = model()
     monkeypatch.setattr(command, "load", lambda *_, **__: direct)
-    bare = rows_of(tmp_path, "any.gguf", "--targets", "engine")
+    bare = rows_of(tmp_path, "any.gguf", "--targets", "engine", "--workloads", "streams", "burst", "agents")
     with serving(model()) as caller:
         served = rows_of(tmp_path, "--url", caller.url)
     counts = [("streams, 1", 2), ("streams, 3", 6), ("burst", 4), ("agents", 6), ("crowd", 42)]

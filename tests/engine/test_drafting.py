@@ -7,7 +7,6 @@ from tests.models import TOKENS, edited, floats, load_quickly, replanned, resize
 from tritonkern.cache.states import CacheShape, RecurrentState
 from tritonkern.engine import plan
 from tritonkern.engine.decode_step import Drafter
-from tritonkern.engine.generation import Options
 from tritonkern.engine.planner import make_plan
 from tritonkern.model.loading import plan_load
 from tritonkern.ref.accuracy import TOLERANCES
