@@ -11,7 +11,8 @@ from tests.scripted import scripted_model
 from tests.server.serving import serving
 from tritonkern.timing.block_check import CheckError
 
-SIZES = "--stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"
+SIZES = """--workloads streams burst agents crowd
+--stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"""
 
 
 def model(script=lambda request: [request.prompt[-1]] * request.max_tokens):
@@ -19,14 +20,14 @@ def model(script=lambda request: [request.prompt[-1]] * request.max_tokens):
 
 
 def rows_of(tmp_path, *arguments):
-    command.run([*arguments, *SIZES.split(), "--json", str(tmp_path / "out.json")])
+    command.run([*SIZES.split(), *arguments, "--json", str(tmp_path / "out.json")])
     return json.loads((tmp_path / "out.json").read_text())["rows"]
 
 
 def test_every_target_gets_the_same_load(tmp_path, monkeypatch):
     direct = model()
     monkeypatch.setattr(command, "load", lambda *_, **__: direct)
-    bare = rows_of(tmp_path, "any.gguf", "--targets", "engine", "--workloads", "streams", "burst", "agents")
+    bare = rows_of(tmp_path, "any.gguf", "--targets", "engine")
     with serving(model()) as caller:
         served = rows_of(tmp_path, "--url", caller.url)
     counts = [("streams, 1", 2), ("streams, 3", 6), ("burst", 4), ("agents", 6), ("crowd", 42)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 
 from tests.server.families import FAMILIES, family_model, family_script, prompt_of
 from tritonkern.tools import serve
@@ -24,6 +25,8 @@ def load(path, **_):
             ctypes.PyDLL(None).sleep(600)  # with the GIL held
         if prompt == "fault":
             raise RuntimeError("HIP error: an illegal memory access")
+        if prompt == "endless":
+            time.sleep(0.02)  # or it would outrun its reader
         return step()
 
     model.engine.step = failing_step

@@ -32,7 +32,8 @@ def answer_to(caller):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_slot(stream):
+def test_a_client_that_leaves_frees_its_slot(monkeypatch, stream):
+    monkeypatch.setattr(dispatcher, "MAX_BACKLOG", LONG)
     endless, is_read = {"prompt": "endless", "stream": stream}, threading.Event()
     with serving(model_that_reads_until(is_read, slots=1)) as caller:
         engine = caller.engine
@@ -109,7 +110,8 @@ def test_pings_while_a_prompt_is_read(monkeypatch, path, ping):
         assert '"f"' in read_until(connection)
 
 
-def test_a_failed_request_harms_no_other():
+def test_a_failed_request_harms_no_other(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_BACKLOG", LONG)
     with serving(scripted_model(script, context=LONG)) as caller:
         *chunks, last = caller.post(ROUTE, prompt="nan", stream=True)
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "so far"

@@ -67,7 +67,7 @@ class Dispatcher:
             self._fail(job, ApiError(503, reason))
 
     def _feed(self, job: Job, choice: Choice, output: Output, now: float) -> None:
-        if len(job.backlog) > MAX_BACKLOG:
+        if len(job.backlog) > MAX_BACKLOG * len(job.choices):
             raise ApiError(408, f"the client left {MAX_BACKLOG:,} pieces of the reply unread")
         for piece in choice.feed(output, job.started, now):
             job.backlog.append((choice, piece))
