@@ -5,10 +5,12 @@ from typing import Any
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+# Objects and lists cost far more than their bytes. Their opening brackets can be counted before any is built.
+MAX_BRACKETS = 1 << 18
 MAX_CHOICES = 16
 # Prompts times choices, in one request.
 MAX_SEQUENCES = 256
-# Pieces of reply that may wait for a client that does not read, after the socket's own buffers have filled.
+# Pieces of each reply that may wait for a client that does not read, after the socket's own buffers have filled.
 MAX_BACKLOG = 8192
 # How long a client may take over its body, or leave a full socket unread.
 CLIENT_SECONDS = 60
