@@ -128,6 +128,8 @@ def _attend_split(
     if not S.SAVE_REGISTERS and S.WINDOW == 0:
         # Blocks that every row sees whole need no mask.
         first_masked += tl.cdiv(tl.maximum(first_end // S.BLOCK_N - first_key // S.BLOCK_N, 0), S.KV_SPLITS) * STRIDE
+        if not S.PREFETCH_PAGE:
+            page = _page_of(table, first_masked, end, S)
         for key in range(first_key, first_masked, STRIDE):
             if S.PREFETCH_PAGE:
                 own_page, page = page, _page_of(table, key + STRIDE, end, S)
@@ -136,8 +138,6 @@ def _attend_split(
             running_max, running_sum, acc = _attend_block(
                 q, cache, own_page, key, None, running_max, running_sum, acc, S
             )
-        if not S.PREFETCH_PAGE:
-            page = _page_of(table, first_masked, end, S)
     if S.KV_SPLITS == 1:
         for key in tl.range(
             first_masked, end, STRIDE, num_stages=None if S.WINDOW else 1, disable_licm=S.SAVE_REGISTERS
