@@ -84,12 +84,12 @@ def planned(preset, gibibytes, layers=None, **options):
 @pytest.mark.parametrize("slots", [1, 32])
 def test_one_sequence_can_use_the_whole_pool(slots):
     made = planned("qwen-27b", 78, slots=slots, mtp=True)
-    assert (made.context, made.pool_tokens, made.micro_batch()) == (262144, 262144, 16384)
+    assert (made.context, made.pool_tokens, made.micro_batch()) == (262144, 262144 + 1024, 16384)
     assert 7.8 * GIB < made.saved_states * made.stages[0].memory.saved_state <= 8 * GIB
 
 
 def test_each_slot_gets_a_given_context_as_far_as_memory_goes():
-    assert planned("qwen-27b", 78, slots=8, context=1000).pool_tokens == 8 * 1024
+    assert planned("qwen-27b", 78, slots=8, context=1000).pool_tokens == 9 * 1024
     made = planned("qwen-27b", 32, slots=8, context=100_000)
     assert made.context == 100_000 <= made.pool_tokens < 200_000
 

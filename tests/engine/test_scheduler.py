@@ -182,3 +182,12 @@ def test_the_youngest_request_that_may_be_is_preempted():
     old, young, fixed = sequence([1] * 4, 20), sequence([2] * 4, 20), sequence([3] * 4, 20, shares_passes=False)
     device.run(old, young, fixed)
     assert device.started == [old, young, fixed, young]
+
+
+def test_pages_that_are_reserved_and_never_used_evict_nothing():
+    device, history = Device(1, 10, None), list(range(12))
+    device.run(sequence(history))
+    device.scheduler.waiting.append(greedy := sequence([99] * 4, 37, shares_passes=False))
+    device.step(100)
+    device.scheduler.remove(greedy)
+    assert device.run(sequence([*history, 1])) == 1

@@ -4,7 +4,7 @@ q is [batch, n, heads, head_dim], and k and v are [batch, n, kv_heads, head_dim]
 token. pages.py stores them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -183,5 +183,6 @@ def rope_and_store(
     frequencies, interleaved = (rope.frequencies.contiguous(), rope.interleaved) if rope else (None, False)
     gains, eps = (norm.gains.contiguous(), norm.eps) if norm else (None, 0.0)
     rotated_q = q.new_empty(q.shape, dtype=dtype) if rope or norm or q.dtype != dtype else None
-    _op(q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated_q)
+    paged: tuple[Any, ...] = *cache, *batch
+    _op(q, k, v, *paged, frequencies, interleaved, gains, eps, rotated_q)
     return q if rotated_q is None else rotated_q

@@ -64,4 +64,4 @@ class Lookup:
             sources = sources[sources > self._matched]
             sources = sources[tokens[sources - self._matched - 1] == tokens[-self._matched - 1]]
         if self._matched:
-            self._source = int(best[min(best.searchsorted(self._source), len(best) - 1)])
+            self._source = int(best[min(int(best.searchsorted(self._source)), len(best) - 1)])

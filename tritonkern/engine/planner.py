@@ -31,6 +31,8 @@ from tritonkern.sampling.verify import check_vocabulary
 
 # With no `context` given, the KV pool holds one whole context, or this many tokens for each slot if that is more.
 TOKENS_PER_SLOT = 8192
+# Prefixes end inside pages, so even a short context needs a few more to cache them.
+SPARE_PAGES = 8
 # The most memory that saved recurrent states take by default.
 PREFIX_CACHE_BYTES = 8 << 30
 # Code and library workspaces.
@@ -200,4 +202,5 @@ def _size_caches(smallest: Plan, context: int | None, trained: int, prefix_cache
     pages = smallest.pages + min(map(more_pages, paged))
     longest = context or min(trained, pages * PAGE_SIZE)
     each = ceil_div(context or min(longest, TOKENS_PER_SLOT), PAGE_SIZE)
-    return replace(plan, context=longest, pages=min(pages, max(ceil_div(longest, PAGE_SIZE), plan.slots * each)))
+    wanted = max(ceil_div(longest, PAGE_SIZE), plan.slots * each) + SPARE_PAGES
+    return replace(plan, context=longest, pages=min(pages, wanted))

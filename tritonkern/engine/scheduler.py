@@ -125,7 +125,7 @@ class Scheduler(Generic[S]):
     def grow(self, sequence: S, length: int) -> list[S]:
         """Give it pages for `length` tokens. Returns the sequences preempted for that, perhaps ending with itself."""
         needed, preempted = self.pool.pages_for(min(length, sequence.limit)) - len(sequence.pages), []
-        while needed > self.pool.unused and sequence.slot >= 0:
+        while sequence.shares_passes and sequence.slot >= 0 and needed > self._unreserved():
             preempted.append(next(each for each in reversed(self.running) if each.shares_passes))
             self.preempt(preempted[-1])
         if needed > 0 and sequence.slot >= 0:
@@ -143,6 +143,11 @@ class Scheduler(Generic[S]):
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         sequence.forget()
+
+    def _unreserved(self) -> int:
+        """A reserved page is taken only when it is needed, so that it evicts no prefix for nothing."""
+        reserving = (each for each in self.running if not each.shares_passes)
+        return self.pool.unused - sum(self.pool.pages_for(each.limit) - len(each.pages) for each in reserving)
 
     def _follows(self, sequence: S, match: Match) -> bool:
         """Whether it waits for a running sequence to read tokens that they share. It waits for one at most."""
@@ -167,12 +172,12 @@ class Scheduler(Generic[S]):
         needed = pool.pages_for(length if sequence.shares_passes else sequence.limit) - whole
         # A page is left for each sequence that grows, so that this one is not preempted at once.
         spare = sum(each.shares_passes for each in self.running)
-        if needed + spare + sum(not pool.users[page] for page in shared) > pool.unused:
+        if needed + spare + sum(not pool.users[page] for page in shared) > self._unreserved():
             return None
         pool.use(shared)
         if match.prefix:
             self.prefixes.touch(match.prefix)
-        sequence.pages = shared + self.prefixes.take_pages(needed)
+        sequence.pages = shared + self.prefixes.take_pages(pool.pages_for(length) - whole)
         sequence.slot = min(set(range(self.slots)) - {each.slot for each in self.running})
         sequence.prefilled, sequence.cuts, sequence.leader = match.length, self._cuts(sequence, match), None
         self.waiting.remove(sequence)
@@ -197,7 +202,7 @@ class Scheduler(Generic[S]):
         if not reading:
             return []
         reserved = min(reading[0].cuts[0] - reading[0].prefilled, max(budget // 2, 1))
-        left, shared, alone = budget - reserved, [], []
+        left, shared, alone = budget - reserved, list[Chunk[S]](), list[Chunk[S]]()
         for sequence in sorted(reading, key=lambda each: each.unread):
             left += reserved if sequence is reading[0] else 0
             if left > 0 or sequence is reading[0]:

@@ -103,13 +103,13 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
     )  # fmt: skip
 
 
-def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: KVPages, batch: PagedBatch, *rest: Any) -> Tensor:
+def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: Any, batch: Any, *rest: Any) -> Tensor:
     rotated, ((frequencies, interleaved), (gains, eps)) = torch.empty_like(q), rest
     attention_reference.rope_and_store(q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated)
     return rotated
 
 
-def _attention_reference(q: Tensor, cache: KVPages, batch: PagedBatch, scale: float, decoding: bool) -> Tensor:
+def _attention_reference(q: Tensor, cache: Any, batch: Any, scale: float, decoding: bool) -> Tensor:
     return attention_reference.attention(q, *cache, *batch, scale, decoding, 0, None, q.shape[3])
 
 
