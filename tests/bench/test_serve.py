@@ -11,8 +11,9 @@ from tests.scripted import scripted_model
 from tests.server.serving import serving
 from tritonkern.timing.block_check import CheckError
 
-SIZES = """--workloads streams burst agents crowd
---stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"""
+SIZES = """--history 30 3 1 10
+--stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"
+SIZES += " --history 30 3 1 10"""
 
 
 def model(script=lambda request: [request.prompt[-1]] * request.max_tokens):
@@ -30,7 +31,8 @@ def test_every_target_gets_the_same_load(tmp_path, monkeypatch):
     bare = rows_of(tmp_path, "any.gguf", "--targets", "engine")
     with serving(model()) as caller:
         served = rows_of(tmp_path, "--url", caller.url)
-    counts = [("streams, 1", 2), ("streams, 3", 6), ("burst", 4), ("agents", 6), ("crowd", 42)]
+    counts = [("streams, 1", 2), ("streams, 3", 6), ("burst", 4), ("agents", 6)]
+    counts += [*((f"history, {name}", 2) for name in ("next turn", "after others", "branch")), ("crowd", 42)]
     assert [(row["workload"], row["answered"]) for row in served] == counts
     assert [(row["workload"], row["answered"]) for row in bare] == counts[:-1]
     assert served[-1]["nonsense with a 4xx"] == "6 of 6"

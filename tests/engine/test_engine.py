@@ -242,6 +242,7 @@ def test_bad_requests_are_refused_and_change_nothing(engine):
     for request, error, message in [
         (Request([], 1), ValueError, "the prompt is empty"),
         (Request([300], 1), ValueError, "token id 300 is outside"),
+        (Request([1, 2**64], 1), ValueError, "token id 18446744073709551616 is outside"),
         (Request(IDS[:65], 1), TooLargeError, "65 tokens do not fit the context of 64"),
         (Request([1], 1, Sampling(logit_bias={-1: 2})), ValueError, "token id -1 of logit_bias"),
         (Request([1], 1, logprobs=21), ValueError, "logprobs is 21"),

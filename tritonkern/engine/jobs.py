@@ -16,8 +16,11 @@ def check_request(request: Request, plan: Plan) -> None:
         raise ValueError("the prompt is empty; it needs at least one token")
     if len(request.prompt) > plan.context:
         raise TooLargeError(f"{len(request.prompt):,} tokens do not fit the context of {plan.context:,}")
-    for name, ids in ("", request.prompt), (" of logit_bias", request.sampling.logit_bias or [0]):
-        if outside := [token for token in (min(ids), max(ids)) if not 0 <= token < vocabulary]:
+    for name, ids in (
+        ("", (request.ids.min(), request.ids.max())),
+        (" of logit_bias", request.sampling.logit_bias or ()),
+    ):
+        if outside := [token for token in ids if not 0 <= token < vocabulary]:
             raise ValueError(f"token id {outside[0]}{name} is outside the vocabulary of {vocabulary:,}")
     for name in ("logprobs", "prompt_logprobs"):
         if not 0 <= (getattr(request, name) or 0) <= MAX_LOGPROBS:
@@ -47,7 +50,8 @@ class Job(Sequence):
 
     @classmethod
     def of(cls, request: Request, plan: Plan) -> "Job":
-        tokens, scores = array("i", request.prompt), request.prompt_logprobs is not None or bool(request.on_logits)
+        tokens = array("i", request.ids.astype("int32").tobytes())
+        scores = request.prompt_logprobs is not None or bool(request.on_logits)
         # The last token is never fed back, so it takes no position.
         end = min(len(tokens) + request.max_tokens, plan.context + 1)
         return cls(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -55,6 +56,14 @@ class Request:
     # None is the model's own. A drafter knows the request by `index`.
     drafter: "Drafter | None" = None
     index: int = 0
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """The prompt, converted once. A long list takes as long to walk as a cached prompt takes to answer."""
+        try:
+            return np.fromiter(self.prompt, np.int64, len(self.prompt))
+        except OverflowError:
+            raise ValueError(f"token id {max(self.prompt, key=abs)} is outside the vocabulary") from None
 
 
 class Logprob(NamedTuple):
