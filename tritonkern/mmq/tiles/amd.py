@@ -5,6 +5,8 @@ A GPU with no rules of its own, and Triton's interpreter, take CDNA's tiles up t
 
 from typing import Any
 
+import triton
+
 from tritonkern.mmq.schedule import Split
 from tritonkern.mmq.tiles.common import (
     F32_TILE,
@@ -32,6 +34,8 @@ _RDNA_PREFILL = (
     Tile(128, 128, 32, num_warps=8, num_stages=2, occupancy=2, row_run=1),
 )
 _PREFILL = {"cdna": _CDNA_PREFILL, "rdna": _RDNA_PREFILL, "other": _CDNA_PREFILL[:-1]}
+# In these releases RDNA's largest tile spills in its epilogue, unless 16 divides N.
+_RAGGED_N_SPILLS = triton.__version__.startswith(("3.7.", "3.8."))
 _BY_COMPUTE_DTYPE = {"f32": F32_TILE, "q8_1": Tile(32, 64, 32, num_warps=4, num_stages=2, occupancy=2)}
 
 
@@ -57,6 +61,7 @@ def prefill_choice(props: DeviceProps, gemm: Gemm, stream_k: bool | None, layout
     if props.family == "rdna":
         stream_k = bool(stream_k)  # with so few CUs, little of the last wave is idle
         would_spill |= stream_k or layout.kind == "grid" or layout.codes.width < 4
+        would_spill |= _RAGGED_N_SPILLS and tile.block_m == 128 and gemm.n % 16 != 0
         if layout.kind == "grid":
             # LLVM leaves out a wait for LDS at a pipelined loop's barrier if the loop follows a scalar load, here of
             # the grid's address. That is a race.
