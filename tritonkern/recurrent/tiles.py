@@ -11,6 +11,8 @@ from tritonkern.runtime.launch import ceil_pow2
 MAX_KEY_DIM = 512
 # Triton 3.8's LLVM leaves out a wait for LDS before a pipelined loop's barrier (llvm-project #220356), which is a race.
 CDNA_STAGES = 1 if triton.__version__.startswith("3.8.") else 2
+# Above 128 keys, the fewest waves that leave each room for its part of a chunk's keys beside the state.
+RDNA_WIDE_WARPS = 16 if triton.__version__.startswith("3.8.") else 8
 
 
 class ChunkTile(NamedTuple):
@@ -28,8 +30,8 @@ def chunk_tile(props: DeviceProps, is_bf16: bool, keys: int, values: int) -> Chu
     """The largest tile that does not spill. A wave owns 16 values. Inputs other than bf16 make two operands each."""
     if props.backend == "cpu":
         tile = ChunkTile(chunk=64, block_v=64, block_k=128, warps=4, stages=1)
-    elif keys > 128 and props.family == "rdna":  # more waves, so that each holds less of a chunk's keys
-        return fit_tile(wide_state_tile(keys), keys, values)._replace(warps=8)
+    elif keys > 128 and props.family == "rdna":
+        return fit_tile(wide_state_tile(keys), keys, values)._replace(warps=RDNA_WIDE_WARPS)
     elif keys > 128:
         tile = wide_state_tile(keys)
     elif props.family == "rdna":
