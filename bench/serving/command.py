@@ -101,7 +101,10 @@ def _target(name: str, options: argparse.Namespace) -> Iterator[tuple[Remote | D
         return
     if name == "engine":
         model = load(options.model, options.device, mtp=False, context=context, batch=slots)
-        gc.freeze()  # as the server does
+        # As the server does.
+        if model.device.type != "cpu":
+            model.engine.allocate_prefix_cache()
+        gc.freeze()
         try:
             yield Direct(model), None
         finally:

@@ -12,8 +12,7 @@ from tests.server.serving import serving
 from tritonkern.timing.block_check import CheckError
 
 SIZES = """--history 30 3 1 10
---stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"
-SIZES += " --history 30 3 1 10"""
+--stream-counts 1 3 --streams 4 5 --burst 2 6 3 --agents 2 20 3 4 2 --crowd 30 4 2 2 --repeats 2"""
 
 
 def model(script=lambda request: [request.prompt[-1]] * request.max_tokens):

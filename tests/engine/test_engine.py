@@ -285,3 +285,13 @@ def test_a_model_loads_and_captures_while_another_generates(device, monkeypatch)
         load_and_generate, load_and_generate, lambda: {tuple(model.generate(IDS[:9], 20).tokens) for _ in range(300)}
     )
     assert results == [expected, expected, {tuple(expected[0])}]
+
+
+def test_saved_states_keep_the_memory_that_was_allocated_for_them(weights):
+    engine = replanned(weights, saved_states=2 * weights.mtp).engine
+    engine.allocate_prefix_cache()
+    saved = engine.runner.cache.saved_logits
+    addresses = {number: logits.data_ptr() for number, logits in saved.items()}
+    run(engine, *(Request(IDS[first : first + 5], 3, cache_prompt=True) for first in range(3)))
+    assert {number: logits.data_ptr() for number, logits in saved.items()} == addresses
+    assert len(addresses) == 2 * weights.mtp

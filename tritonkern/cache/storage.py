@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,23 +40,25 @@ class Cache:
         """Write the slot's block table from entry `first` on. A new sequence's also clears the entries after them."""
         self.edits += 1
         for table in self._tables.values():
-            if not first:
-                table[slot, len(pages) :].fill_(-1)
-            copy_from_host(table[slot, first : len(pages)], pages[first:])
+            entries = np.full(len(pages) - first if first else table.shape[1], -1)
+            entries[: len(pages) - first] = pages[first:]
+            copy_from_host(table[slot, first : first + len(entries)], entries)
 
     def copy_page(self, source: int, target: int) -> None:
         self.edits += 1
         if source != target and (tensors := [each for state in self._paged for each in state.tensors()]):
             foreach_copy([each[target] for each in tensors], [each[source] for each in tensors])
 
-    def save(self, slot: int, number: int, logits: Tensor | None) -> None:
-        """Copy the slot's recurrent states, whose rollback logs must hold nothing accepted. A first use allocates."""
-        self.edits += 1
+    def allocate_saved(self, number: int, logits: Tensor) -> None:
         if number not in self._saved:
-            self._saved[number] = [torch.empty_like(state) for state in self._recurrent_states[slot]]
-        foreach_copy(self._saved[number], self._recurrent_states[slot])
-        if logits is not None:
-            self.saved_logits[number] = logits.clone()
+            self.saved_logits[number] = torch.empty_like(logits)
+            self._saved[number] = [torch.empty_like(state) for state in self._recurrent_states[0]]
+
+    def save(self, slot: int, number: int, logits: Tensor) -> None:
+        """Copy `logits` [V] and the slot's recurrent states, whose rollback logs must hold nothing accepted."""
+        self.edits += 1
+        self.allocate_saved(number, logits)
+        foreach_copy([*self._saved[number], self.saved_logits[number]], [*self._recurrent_states[slot], logits])
 
     def restore(self, slot: int, number: int | None) -> None:
         """With None, the slot's recurrent states become zero."""

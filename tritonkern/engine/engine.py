@@ -81,6 +81,11 @@ class Engine:
         self._outbox.outputs.clear()
         return outputs
 
+    def allocate_prefix_cache(self) -> None:
+        """Take the saved states' memory now. Otherwise each is allocated at its first use, which delays that step."""
+        with on_default_streams(self.plan.devices):
+            self.prefilling.allocate_saved_states()
+
     def limit_micro_batch(self, tokens: int) -> None:
         """Read later prompts in passes of so many tokens, or raise TooLargeError if those do not fit."""
         plan = replace(self.plan, largest_micro_batch=tokens)

@@ -26,6 +26,11 @@ class Prefilling:
     def __init__(self, scheduler: Scheduler[Job], decoding: Decoding) -> None:
         self.scheduler, self.decoding, self.pace = scheduler, decoding, PrefillPace()
         self.runner, self.in_flight, self.outbox = decoding.steps.runner, decoding.in_flight, decoding.outbox
+        self._any_logits = decoding.steps.logits(1, 0)[0, 0]  # for a state that is saved without its own
+
+    def allocate_saved_states(self) -> None:
+        for number in range(self.runner.plan.saved_states):
+            self.runner.cache.allocate_saved(number, self._any_logits)
 
     def admit(self, admission: Admission[Job]) -> None:
         job, cache = admission.sequence, self.runner.cache
@@ -58,7 +63,7 @@ class Prefilling:
         """Give a new prefix its state. If memory for that has run out, the cache does without."""
         if prefix and prefix.state is not None:
             try:
-                self.runner.cache.save(job.slot, prefix.state, logits if prefix.has_logits else None)
+                self.runner.cache.save(job.slot, prefix.state, self._any_logits if logits is None else logits)
             except torch.OutOfMemoryError:
                 self.scheduler.prefixes.remove(prefix)
 

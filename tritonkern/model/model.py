@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -25,7 +25,7 @@ from tritonkern.runtime.checks import as_token_ids
 from tritonkern.runtime.copies import on_default_streams
 from tritonkern.runtime.discovery import free_bytes
 from tritonkern.runtime.errors import TooLargeError, UnsupportedError
-from tritonkern.sampling.settings import Sampling, request_seed
+from tritonkern.sampling.settings import request_seed
 from tritonkern.text.chat_prompt import ChatPrompt, build_prompt
 from tritonkern.text.messages import Message
 from tritonkern.text.replies.constraint import GrammarCompiler, GrammarConstraint
@@ -163,7 +163,7 @@ class Model:
         request = Request(
             ids,
             options.max_tokens,
-            Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)}),
+            options,
             seed=request_seed(options.seed, index),
             stop_tokens=frozenset(stop_tokens),
             constraint=self._constraint(form, demands, stop_tokens),

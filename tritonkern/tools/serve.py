@@ -177,6 +177,8 @@ def run(options: argparse.Namespace) -> None:
             model = load(**_load_arguments(options))
             if model.device.type == "cpu":  # where `load` warms nothing up, and torch's first op takes seconds
                 model.generate([0], 2)
+            else:
+                model.engine.allocate_prefix_cache()
             service = server.prepare(model)
             # A full collection would otherwise walk the vocabulary and all of torch, in the middle of a reply.
             gc.collect()
