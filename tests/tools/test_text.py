@@ -161,7 +161,8 @@ def test_the_flags_of_the_controls(run, scripted, tmp_path, command):
 
     requests = scripted(model := family_model("[1]x;y", thinking="prompt opens"))
     assert reply("-r", ";", "--stop", "z", "-l", "7+1.5", "-l", "8-inf", "--presence-penalty", 2)[1] == "[1]x\n"
-    assert requests[0].sampling == Sampling(presence_penalty=2, logit_bias={7: 1.5, 8: -math.inf})
+    assert requests[0].sampling.row() == Sampling(presence_penalty=2).row()
+    assert requests[0].sampling.logit_bias == {7: 1.5, 8: -math.inf}
     (schema := tmp_path / "schema").write_bytes(b'\xef\xbb\xbf{"type": "array"}\r\n')
     (grammar := tmp_path / "grammar").write_bytes(b'root ::= "[" n "]"\r\nn ::= [0-9]\r\n')
     for flags in ["-j", "{}"], ["-jf", schema], ["--grammar", 'start: "[1]"'], ["--grammar-file", grammar]:
