@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.faults import wrapping_op
 from tests.models import TOKENS, load_quickly, replanned, resized, smallest_qwen
-from tritonkern.engine.pacing import PrefillPace
+from tritonkern.engine.pacing import PassTimes, PrefillPace
 from tritonkern.engine.request import Request
 from tritonkern.model.loading import load
 from tritonkern.runtime.errors import NotFiniteError, TooLargeError
@@ -182,6 +182,14 @@ def test_the_pause_follows_the_device_s_speed():
         pace.note(tokens, seconds)
         budgets.append(pace.budget)
     assert budgets == [5120, 2048, 2048, 256]
+
+
+@pytest.mark.parametrize(("launch_seconds", "served"), [(3.0, [[0], [1], [2]]), (1.5, [[0, 1, 2]])])
+def test_a_few_short_prompts_take_their_own_graphs_if_a_shared_pass_is_slow_to_launch(engine, launch_seconds, served):
+    engine.prefilling.pace.times = PassTimes([16, 1023], [1.0, 2.0], launch_seconds)
+    for index in range(3):
+        engine.add(Request(IDS[index : 9 - index], 1, share_passes=True, index=index))
+    assert [sorted(output.request.index for output in engine.step()) for _ in served] == served
 
 
 def failing_at(token, fail):

@@ -70,4 +70,11 @@ def test_the_graphs_of_the_warm_up_serve_every_request(batch):
         results = model.generate_batch(prompts, 12, stop_tokens={3, 4, 5}, drafter=drafter, draft_length=2, **options)
         assert [each.tokens for each in results] == expected
         assert any(each.drafts_accepted for each in results)
+    model.engine.lookahead, reply = 0, plain.generate(prompts[1], 7, stop_tokens=()).tokens
+    drafter = ScriptedDrafter(model, prompts[1:2], [reply], 1.0)
+    model.generate(prompts[1], 7, stop_tokens=(), drafter=drafter, draft_length=2, cache_prompt=True)
+    cached, afresh = (each.generate(prompts[1] + reply, 1, logprobs=0, cache_prompt=True) for each in (model, plain))
+    assert cached.cached_tokens == 22 and cached.logprobs[0].logprob == pytest.approx(
+        afresh.logprobs[0].logprob, abs=1e-4
+    )
     assert runner.graphs.captures == captures

@@ -84,6 +84,7 @@ def use(model):
     chat = model.conversation()
     for text in ("One", "Two"):
         chat.send(text, 3, draft_length=2)
+    model.generate(TOKENS[:4], 3, cache_prompt=True, draft_length=0)  # no later step commits its last token
     model.logits(TOKENS[:30])
     model.generate_batch([TOKENS[:3], TOKENS[3:8]], 3, share_passes=True, lookup=True, draft_length=1)
 

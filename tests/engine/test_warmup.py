@@ -82,6 +82,7 @@ def missed_kernels(file, props, stages=1, kv_cache=None):
                 steps.rows = index % (6 - count)
                 joining = [Joining(Request([0], 5), 0, [0], 5)] * count
                 steps.join(joining, logits[:count].clone(), Sampler(index % 2 == 0, index % 3 == 0))
+        steps.runner.commit(1, 2)
         for batch in 1, 5:
             for drafts in range(made.drafting.drafts + 1):
                 steps.draft(batch, drafts or 1), steps.verify(batch, drafts), steps.accept(batch, drafts)

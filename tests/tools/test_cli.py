@@ -87,7 +87,7 @@ def test_plan_reads_no_weight(run, qwen, monkeypatch, device):
     }
     assert sum(each["bytes"] for each in report["formats"].values()) == report["model"]["bytes"]
     assert report["model"]["bytes"] < report["memory"]["weights"] < report["memory"]["total"] < report["memory"]["free"]
-    assert report["memory"]["kv_cache"] == 100 * report["context"]["bytes_per_token"] > 0
+    assert report["memory"]["kv_cache"] == report["context"]["allocated"] * report["context"]["bytes_per_token"] > 0
     status, out, _ = run("plan", qwen, "--no-mtp")
     assert (status, [line.split()[0] for line in out.splitlines()[1:3]]) == (0, ["device", "memory"])
     assert "none: MTP was turned off" in out

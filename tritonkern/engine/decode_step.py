@@ -100,13 +100,6 @@ class DecodeSteps:
         self.rows = 0
         self._fields.copy_(self._padding)
 
-    def settle(self, row: int) -> None:
-        """Commit the pending tokens of a row that is about to leave, by a pass of its own."""
-        first = self._fields[:, 0].clone()
-        self._fields[:, 0] = self._fields[:, row]
-        self.verify(1, 0)
-        self._fields[:, 0] = first
-
     def logits(self, batch: int, drafts: int) -> Tensor:
         """[batch, drafts + 1, V]: where a step of that shape leaves its logits."""
         return self._logits[: batch * (drafts + 1)].view(batch, drafts + 1, -1)

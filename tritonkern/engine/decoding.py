@@ -37,6 +37,7 @@ class Row:
     job: Job
     queued: int = 1
     unread: int = 1
+    pending: int = 0  # the tokens of the last step that was read
     has_left: bool = False
     # Whether the device has ended it too, so that its states are those of its tokens.
     is_complete: bool = False
@@ -162,7 +163,7 @@ class Decoding:
                 continue
             row.queued, row.unread = row.queued - 1, row.unread - length - 1
             tokens, drafts = [token for token in kept[: length + 1] if token >= 0], inputs[1 : length + 1]
-            output, accepted = self.outbox.of(row.job), 0
+            output, accepted, row.pending = self.outbox.of(row.job), 0, len(tokens)
             if length and tokens:
                 accepted = sum(draft == token for draft, token in zip(drafts, tokens, strict=False))
                 output.drafted += next((at for at, draft in enumerate(drafts) if draft < 0), length)

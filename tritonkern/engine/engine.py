@@ -133,7 +133,7 @@ class Engine:
         for admission in admissions:
             self._attempt([admission.sequence], partial(self.prefilling.admit, admission))
         for chunks in passes:
-            if chunks := [chunk for chunk in chunks if not chunk.sequence.ended]:
+            if chunks := self.prefilling.worth_sharing([chunk for chunk in chunks if not chunk.sequence.ended]):
                 self._attempt([chunk.sequence for chunk in chunks], partial(self.prefilling.run_pass, chunks))
         self._sweep()
         has_decoded = self.lookahead and self.decoding.needs_step and self._decode()
@@ -212,7 +212,7 @@ class Engine:
                 if job.caches and has_decoded and (row.is_complete or not is_recurrent):
                     prefix = self.scheduler.keep(job, len(job.tokens) - 1)
                     if prefix and is_recurrent and not row.queued:  # else a later step has committed its last tokens
-                        self.steps.settle(self.decoding.rows.index(row))
+                        self.runner.commit(job.slot, row.pending)
                     self.prefilling.save(job, prefix)
                 self.decoding.leave(row)
             self.scheduler.remove(job)

@@ -8,7 +8,7 @@ A stage's stream waits for the caller's stream on its device if the cache was ed
 every pass. So the cache can be cleared, saved or freed as if these streams did not exist.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
@@ -78,12 +78,20 @@ class StageRunner:
 
     def __call__(self, shape: PassShape | int, header: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The residual and branches, from the last stage's. A decode step's `shape` is its tokens for each row."""
-        run = partial(self._run, shape)
+        key = ("step", shape) if isinstance(shape, int) else ("prefill", shape) if shape.has_graph else None
+        return self._replay(key, partial(self._run, shape), header, *inputs)
+
+    def commit(self, header: Tensor) -> None:
+        self._replay(("commit",), partial(self.decoder.commit, self.cache, self.stage), header)
+
+    def upload(self, header: np.ndarray) -> Tensor:
+        with self.queue.in_use():
+            return to_device(header, self.queue.device)
+
+    def _replay(self, key: tuple[Hashable, ...] | None, function: Callable[..., Any], *inputs: Tensor) -> Any:
         try:
             with self.queue.in_use():
-                if self.graphs and (isinstance(shape, int) or shape.has_graph):
-                    return self.graphs(("step" if isinstance(shape, int) else "prefill", shape), run, header, *inputs)
-                return run(header, *inputs)
+                return self.graphs(key, function, *inputs) if self.graphs and key else function(*inputs)
         finally:
             DeviceStream.of_caller(self.queue.device).wait_for(self.queue)
 
@@ -119,10 +127,13 @@ class Pipeline:
     def prefill(self, shape: PassShape, header: np.ndarray) -> list[Tensor]:
         message: list[Tensor] = []
         for stage, after in zip(self.stages, self._begin(), strict=True):
-            with stage.queue.in_use():
-                own = to_device(header, stage.queue.device)
-            message = self._send(stage(shape, own, *message), stage.queue, after)
+            message = self._send(stage(shape, stage.upload(header), *message), stage.queue, after)
         return message
+
+    def commit(self, header: np.ndarray) -> None:
+        self._begin()
+        for stage in self.stages:
+            stage.commit(stage.upload(header))
 
     def decode(self, tokens: Tensor, batch: ForwardBatch) -> list[Tensor]:
         assert batch.accepted is not None

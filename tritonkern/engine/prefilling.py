@@ -43,6 +43,13 @@ class Prefilling:
         if not job.unread and admission.state is not None:
             self._start([job], cache.saved_logits[admission.state][None])
 
+    def worth_sharing(self, chunks: list[Chunk[Job]]) -> list[Chunk[Job]]:
+        """The chunks of a pass, or only the oldest if they are served sooner one by one. The others then come next."""
+        are_whole = all(end == job.cuts[0] for job, _, end in chunks)
+        if len(chunks) > 1 and are_whole and self.pace.prefers_graphs([end - start for _, start, end in chunks]):
+            return [min(chunks, key=lambda chunk: self.scheduler.running.index(chunk.sequence))]
+        return chunks
+
     def run_pass(self, chunks: Sequence[Chunk[Job]]) -> None:
         readback = Readback(self.runner.plan.device)
         scores = any(job.scored < min(end, len(job.request.prompt)) for job, _, end in chunks)

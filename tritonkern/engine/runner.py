@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,3 +87,11 @@ class Runner:
         if decoder.head:
             decoder.head.follow(tokens, outputs, self.cache, batch)
         logits.copy_(decoder.logits(outputs).view(logits.shape))
+
+    def commit(self, slot: int, accepted: int) -> None:
+        """Commit the tokens that a sequence's last step accepted, so that its recurrent states can be saved."""
+        header = np.array([slot, 0, accepted])
+        if self.pipeline:
+            self.pipeline.commit(header)
+        run = partial(self.decoder.commit, self.cache, self.decoder.stages[-1])
+        self.replay(("commit",), run, to_device(header, self.decoder.device))

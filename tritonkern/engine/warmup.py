@@ -8,6 +8,7 @@ import torch
 from tritonkern.engine.decode_step import DecodeSteps, Joining, Sampler
 from tritonkern.engine.draft_policy import DraftPolicy, StepShape
 from tritonkern.engine.engine import Engine
+from tritonkern.engine.pacing import PassTimes
 from tritonkern.engine.passes import PromptChunk
 from tritonkern.engine.plan import PADDED_LENGTHS, Plan
 from tritonkern.engine.request import Request
@@ -72,6 +73,8 @@ def _graph_passes(steps: DecodeSteps) -> Iterator[Callable[[], object]]:
     yield from (partial(_prefill, steps, length) for length in _lengths(steps.runner.plan, PADDED_LENGTHS))
     yield from (partial(_first_token, steps, sampler) for sampler in SAMPLERS)
     yield from (partial(_decode_step, steps, shape) for shape in _step_shapes(steps))
+    if steps.runner.cache.is_recurrent:
+        yield partial(steps.runner.commit, -1, 0)
 
 
 def run_every_variant(decoder: Decoder, plan: Plan) -> None:
@@ -141,9 +144,11 @@ def prepare_graphs(engine: Engine, bar: Callable[..., Iterable[Callable[[], obje
         return readback.send().read()[1]
 
     # A graph's first replay also uploads it, and the first of a kind is not replayed when it is captured.
-    (length,) = _lengths(engine.plan, PADDED_LENGTHS[-1:])
-    for _ in range(2):
-        engine.prefilling.pace.note(length, seconds(partial(_prefill, steps, length)))
+    lengths, pace = _lengths(engine.plan, (PADDED_LENGTHS[0], PADDED_LENGTHS[-1]))[::-1], engine.prefilling.pace
+    graph_seconds = [min(seconds(partial(_prefill, steps, length)) for _ in range(2)) for length in lengths]
+    pace.note(lengths[-1], graph_seconds[-1])
+    if engine.plan.slots > 1:  # a pass of two tokens keeps the device waiting for the host
+        pace.times = PassTimes(lengths, graph_seconds, min(seconds(partial(_prefill, steps, 2, 2)) for _ in range(2)))
     for shape in _step_shapes(steps):
         for timed in 2 * [shape] + [shape._replace(uses_head=False)] * shape.uses_head:
             engine.decoding.policy.note_time(timed, seconds(partial(_decode_step, steps, timed, [Sampler()])))

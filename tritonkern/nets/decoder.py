@@ -2,17 +2,18 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from tritonkern.cache.states import CacheShape, LayerState
+from tritonkern.cache.states import CacheShape, LayerState, RecurrentState
 from tritonkern.cache.storage import Cache
 from tritonkern.layers.norms import add_rms_norm
 from tritonkern.mmq import Experts, matmul
 from tritonkern.mmq.prologue import Rows
 from tritonkern.nets.batch import ForwardBatch
+from tritonkern.nets.projection import Projection
 from tritonkern.nets.reader import Placement, Reader
 from tritonkern.quant import QuantWeight, embed
 from tritonkern.runtime.errors import ModelFileError
@@ -32,6 +33,14 @@ class Block(Protocol):
     def new_state(self, shape: CacheShape) -> LayerState: ...
 
     def __call__(self, x: Rows, state: Any, batch: ForwardBatch) -> tuple[Tensor, ...]: ...
+
+
+class RecurrentBlock(Block, Protocol):
+    """One whose state is a RecurrentState."""
+
+    in_proj: Projection
+
+    def recur(self, projected: tuple[Tensor, ...], state: Any, batch: ForwardBatch) -> tuple[Tensor, Tensor]: ...
 
 
 class Layer(NamedTuple):
@@ -187,3 +196,16 @@ class Decoder(LayerStack):
             if self.embedding_scale != 1:
                 stream.residual.mul_(self.embedding_scale)
         return self.run(stream, cache.states[: len(self.layers)], batch, stage.layers)
+
+    def commit(self, cache: Cache, stage: PipelineStage, header: Tensor) -> None:
+        """Commit a sequence's accepted tokens to one stage's states, as its next step would, but reading no weights.
+
+        `header` is its slot, any position, and the count of those tokens.
+        """
+        batch = ForwardBatch(header[:1], header[1:2], 1, header[2:])
+        for each, state in zip(self.layers[stage.layers], cache.states[stage.layers], strict=False):
+            if isinstance(state, RecurrentState):
+                block = cast(RecurrentBlock, each.block)
+                block.recur(block.in_proj.zeros(), state, batch)
+        if self.head and stage is self.stages[-1]:
+            self.head.commit(cache, batch)

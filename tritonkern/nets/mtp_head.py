@@ -70,6 +70,9 @@ class MtpHead(LayerStack):
         """[batch, 1, D]: the trunk's output just before the decode step `batch`."""
         return _hidden(cache)[batch.slots, batch.accepted][:, None]
 
+    def commit(self, cache: Cache, batch: ForwardBatch) -> None:
+        _hidden(cache)[batch.slots, :1] = self.last_hidden(cache, batch)
+
     def follow(self, tokens: Tensor, outputs: Rows, cache: Cache, batch: ForwardBatch) -> None:
         """Fill the head's KV cache for tokens that the trunk has run. That needs neither attention nor the FFN."""
         if batch.cu_seqlens is None:

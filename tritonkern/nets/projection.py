@@ -41,6 +41,13 @@ class Projection(NamedTuple):
             outputs += (y if bias is None else y.add_(bias)).split_with_sizes(sizes, 1)
         return tuple(outputs[index] for index in self.order)
 
+    def zeros(self) -> tuple[Tensor, ...]:
+        """Zeros in the layout of one token's outputs, for which no weight is read."""
+        outputs: list[Tensor] = []
+        for weight, _, sizes in self.gemms:
+            outputs += torch.zeros(1, sum(sizes), dtype=torch.float32, device=weight.device).split_with_sizes(sizes, 1)
+        return tuple(outputs[index] for index in self.order)
+
 
 def tensor_names(reader: Reader, rows: Mapping[str, int], fused: str) -> dict[str, list[int]]:
     """The tensors that hold the matrices named in `rows`. Some converters store them already stacked, as `fused`."""

@@ -40,9 +40,14 @@ class Delta:
         return RecurrentState(self.conv.new_pool(shape), StatePool(states, delta_record(states, shape.drafts + 1)))
 
     def __call__(self, x: Rows, state: RecurrentState, batch: ForwardBatch) -> tuple[Tensor, ...]:
-        inputs, gate, beta, alpha = self.in_proj(x)
+        y, gate = self.recur(self.in_proj(x), state, batch)
+        return self.out_proj(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps, gate_first=False))
+
+    def recur(self, projected: tuple[Tensor, ...], state: RecurrentState, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """The recurrence's output and its gate, from in_proj's."""
+        inputs, gate, beta, alpha = projected
         q, k, v = (part.unflatten(2, (-1, self.key_dim)) for part in self.conv(inputs, state.window, batch))
         gates = batch.by_sequence(alpha, -1), batch.by_sequence(beta, -1)
         options = {"normalize": True, "A": self.A, "dt_bias": self.dt_bias, "beta_sigmoid": True}
         y = batch.recur(delta_scan, delta_step, state.scan, q, k, v, *gates, **options, head_order=self.head_order)
-        return self.out_proj(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps, gate_first=False))
+        return y, gate

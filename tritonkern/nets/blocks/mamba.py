@@ -34,10 +34,14 @@ class Mamba:
         return RecurrentState(self.conv.new_pool(shape), StatePool(states, ssd_record(states, shape.drafts + 1)))
 
     def __call__(self, x: Rows, state: RecurrentState, batch: ForwardBatch) -> tuple[Tensor, ...]:
-        gate, inputs, dt = self.in_proj(x)
+        y, gate = self.recur(self.in_proj(x), state, batch)
+        return self.out_proj(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps))
+
+    def recur(self, projected: tuple[Tensor, ...], state: RecurrentState, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """The recurrence's output and its gate, from in_proj's."""
+        gate, inputs, dt = projected
         values, B, C = self.conv(inputs, state.window, batch)
         values, B, C = values.unflatten(2, (self.heads, -1)), *(each.unflatten(2, (self.groups, -1)) for each in (B, C))
         # The gate z is left to the norm, which applies it in float32.
         ssd_inputs = values, batch.by_sequence(dt, -1), self.A, B, C, self.D, None, self.dt_bias, True
-        y = batch.recur(ssd_scan, ssd_step, state.scan, *ssd_inputs)
-        return self.out_proj(gated_group_norm(y.view(gate.shape), gate, self.norm, self.eps))
+        return batch.recur(ssd_scan, ssd_step, state.scan, *ssd_inputs), gate
