@@ -56,7 +56,8 @@ def mainloop(
     """A `TileView`'s float32 acc, over the steps in range(first_step, end_step, stride). x is [x_height, K].
 
     With SERIAL_SPLIT_K of 2 or 4, this program computes that many neighbouring split-K partial sums, one after the
-    other. It adds them pairwise, as `sum_partials` would, so the bits are those of separate programs.
+    other. It adds them pairwise, as `sum_partials` would, so the bits are those of separate programs. Partial sum s
+    then starts at step first_step * SERIAL_SPLIT_K + s, and strides SERIAL_SPLIT_K times as far.
     """
     BLOCK_M: tl.constexpr = TILE.BLOCK_M
     BLOCK_N: tl.constexpr = TILE.BLOCK_N

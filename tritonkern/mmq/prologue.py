@@ -58,12 +58,12 @@ def empty_rows(like: Tensor, tokens: int, width: int) -> Rows:
 @triton.jit
 def _normalise(x: tl.tensor, BOUNDED: tl.constexpr = True) -> tuple[tl.tensor, tl.tensor]:
     """x over a power of two that brings its norm, or if not BOUNDED its largest value, near 2^15; and that power."""
-    largest = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x))), -110), 126)
-    x *= power_of_two(-largest)  # so that squares neither overflow nor vanish
-    norm = tl.full((), 2, tl.int32)  # the largest value is now below 2^2
+    max_exp = tl.minimum(tl.maximum(exponent_of(tl.max(tl.abs(x))), -110), 126)
+    x *= power_of_two(-max_exp)  # so that squares neither overflow nor vanish
+    norm_exp = tl.full((), 2, tl.int32)  # the largest value is now below 2^2
     if BOUNDED:
-        norm = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
-    return x * power_of_two(-norm + NORM_EXPONENT), power_of_two(largest + norm - NORM_EXPONENT)
+        norm_exp = tl.minimum(tl.maximum(exponent_of(tl.sum(x * x)) // 2 + 1, 1), NORM_EXPONENT)
+    return x * power_of_two(-norm_exp + NORM_EXPONENT), power_of_two(max_exp + norm_exp - NORM_EXPONENT)
 
 
 @triton.jit

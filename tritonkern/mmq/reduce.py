@@ -57,7 +57,7 @@ def sum_partials(
 ) -> None:
     """`sharers` is the number of stream-K programs, or else the split-K factor.
 
-    Up to eight partial sums are added pairwise, in the order of `sum_slices`. So split-K gives the bits of sliced-K.
+    For up to eight partial sums, the order of adding is that of `sum_slices`. So split-K gives the bits of sliced-K.
     """
     # With programmatic dependent launch, a dense tile is found while the GEMM kernel still runs.
     STARTS_EARLY: tl.constexpr = has_pdl() and routes.table is None

@@ -79,7 +79,7 @@ class StreamKWork(NamedTuple):
 @triton.jit
 def stream_k_plan(tiles: tl.tensor, k_steps: tl.tensor, programs: tl.tensor) -> tl.tuple:
     whole_tiles = tiles // programs * programs
-    span = tl.maximum(tl.cdiv((tiles - whole_tiles) * k_steps, programs), 4)  # fewer do not pay for a partial sum
+    span = tl.maximum(tl.cdiv((tiles - whole_tiles) * k_steps, programs), 4)  # fewer are not worth a partial sum
     return StreamKPlan(whole_tiles, span)
 
 

@@ -37,7 +37,7 @@ def sliced_operands(
 
 @triton.jit
 def sum_slices(acc: tl.tensor) -> tl.tensor:
-    """Sum the last axis pairwise, for batch invariance. The order of `tl.sum` follows the layout, and so the tile."""
+    """Sum the last axis pairwise, for batch invariance. `tl.sum`'s order would change with the tile's layout."""
     if acc.shape[2] == 1:
         result = acc.reshape(acc.shape[0], acc.shape[1])
     else:

@@ -74,7 +74,7 @@ def chunk_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DOT_DTYPE: tl.constexp
     if DOT_DTYPE.is_fp32():
         a_high, a_low = _split_bf16(a)
         b_high, b_low = _split_bf16(b)
-        b_high, b_low = pinned_half(b_high), pinned_half(b_low)
+        b_high, b_low = pinned_16bit(b_high), pinned_16bit(b_low)
         acc = dot(a_high, b_high, dot(a_high, b_low, dot(a_low, b_high, acc)))
     else:
         acc = dot(_rounded(a, DOT_DTYPE), _rounded(b, DOT_DTYPE), acc)
@@ -89,7 +89,7 @@ def _split_bf16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def pinned_half(x: tl.tensor) -> tl.tensor:
+def pinned_16bit(x: tl.tensor) -> tl.tensor:
     """16-bit x, computed before its layout conversion. Triton's AMD backend would have every wave compute all of it."""
     return pinned(x.to(tl.int16, bitcast=True)).to(x.dtype, bitcast=True)
 

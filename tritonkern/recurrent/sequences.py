@@ -3,8 +3,8 @@
 Kernels see the batch as one flat run of tokens. A chunk is up to `size` tokens of one sequence. SSD's segments are
 found in the same way, as chunks of a larger size.
 
-In a varlen batch, the chunks of sequence s are numbered from cu_seqlens[s] // size + s. That leaves numbers for all of
-them, and for at least one, and needs no prefix sum. The numbers that are left over belong to empty chunks.
+In a varlen batch, the chunks of sequence s are numbered from cu_seqlens[s] // size + s. So every sequence has enough
+numbers, at least one, with no prefix sum. The numbers that are left over belong to empty chunks.
 """
 
 import math
@@ -88,23 +88,23 @@ def token_rows(x: Tensor | None) -> TokenRows:
     return x.contiguous(), token_size
 
 
-def count_chunks(x: Tensor, cu_seqlens: Tensor | None, size: int, token_rows: int = 1) -> int:
+def count_chunks(x: Tensor, cu_seqlens: Tensor | None, size: int, rows_per_token: int = 1) -> int:
     if cu_seqlens is None:
-        return x.shape[0] * max(ceil_div(x.shape[1] * token_rows, size), 1)
-    return x.shape[1] * token_rows // size + count_varlen(cu_seqlens)
+        return x.shape[0] * max(ceil_div(x.shape[1] * rows_per_token, size), 1)
+    return x.shape[1] * rows_per_token // size + count_varlen(cu_seqlens)
 
 
 @triton.jit
 def sequence_bounds(
-    cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, TOKEN_ROWS: tl.constexpr = 1
+    cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, ROWS_PER_TOKEN: tl.constexpr = 1
 ) -> tuple[tl.tensor, tl.tensor]:
     """A sequence's first token and its end. They stay inside the input whatever cu_seqlens holds."""
     if cu_seqlens is None:
         start = sequence * length
         end = start + length
     else:
-        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence) * TOKEN_ROWS, 0), length).to(tl.int32)
-        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1) * TOKEN_ROWS, start), length).to(tl.int32)
+        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence) * ROWS_PER_TOKEN, 0), length).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1) * ROWS_PER_TOKEN, start), length).to(tl.int32)
     return start, end
 
 
@@ -123,11 +123,11 @@ def first_chunk_index(
 @triton.jit
 def find_chunk(
     cu_seqlens: tl.tensor, chunk: tl.tensor, sequences: tl.tensor, length: tl.tensor, size: tl.tensor,
-    TOKEN_ROWS: tl.constexpr = 1,
+    ROWS_PER_TOKEN: tl.constexpr = 1,
 ) -> ChunkBounds:  # fmt: skip
     """Where chunk number `chunk` lies, in a batch of `sequences` sequences whose T is `length`.
 
-    If each token of `cu_seqlens` stands for TOKEN_ROWS rows, then `length`, `size` and the result count rows.
+    If each token of `cu_seqlens` stands for ROWS_PER_TOKEN rows, then `length`, `size` and the result count rows.
     """
     if cu_seqlens is None:
         sequence = chunk // tl.maximum(tl.cdiv(length, size), 1)
@@ -137,9 +137,9 @@ def find_chunk(
         sequence, high = tl.maximum(chunk - length // size, 0), tl.minimum(chunk + 1, sequences)
         while high - sequence > 1:
             middle = (sequence + high) // 2
-            reached = tl.load(cu_seqlens + middle) * TOKEN_ROWS // size + middle <= chunk
+            reached = tl.load(cu_seqlens + middle) * ROWS_PER_TOKEN // size + middle <= chunk
             sequence, high = tl.where(reached, middle, sequence), tl.where(reached, high, middle)
-    start, end = sequence_bounds(cu_seqlens, sequence, length, TOKEN_ROWS)
+    start, end = sequence_bounds(cu_seqlens, sequence, length, ROWS_PER_TOKEN)
     index = chunk - first_chunk_index(cu_seqlens, sequence, start, length, size)
     inside = (index >= 0) & (index <= (end - start) // size)
     return ChunkBounds(sequence, start, end, tl.where(inside, start + index * size, end + 1))

@@ -1,7 +1,7 @@
-"""A state [values, keys] in registers, as a tuple of slices of BLOCK_K keys each.
+"""A state [value_dim, key_dim] in registers, as a tuple of slices of BLOCK_K key channels each.
 
 RDNA's WMMA duplicates its operands in both half-waves, so there are registers for only one slice's operands at a time.
-Slices also keep the padding small when the number of keys is no power of two.
+Slices also keep the padding small when key_dim is no power of two.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.target_info import is_hip
 
 from tritonkern.recurrent.blocks import load_tokens
-from tritonkern.recurrent.chunks import chunk_dot, pinned_half
+from tritonkern.recurrent.chunks import chunk_dot, pinned_16bit
 
 
 @triton.jit
@@ -63,12 +63,12 @@ def store_state(
 def transposed_slice(keys: tl.tuple, i: tl.constexpr) -> tl.tensor:
     """keys[i].T, as a dot's right operand.
 
-    Triton's AMD backend converts every slice to the operand layout as soon as it is loaded. Above 128 keys that would
-    spill, so a slice is pinned, and converted only here.
+    Triton's AMD backend converts every slice to the operand layout as soon as it is loaded. Past a key_dim of 128 that
+    would spill, so a slice is pinned, and converted only here.
     """
     x = keys[i]
     if is_hip() and len(keys) * x.shape[1] > 128 and not x.dtype.is_fp32():
-        x = pinned_half(x)
+        x = pinned_16bit(x)
     return x.T
 
 

@@ -1,4 +1,4 @@
-"""Ends a request on the device, so that decode steps which are already queued add no token to it.
+"""Commits each sequence's sampled tokens, up to a stop token or its limit, so that later queued steps add none.
 
 One program takes one sequence's new tokens.
 """
@@ -30,13 +30,13 @@ def commit_kernel(
     cells = tl.maximum(tl.load(slots + row), 0) * VOCAB_SIZE + sampled
     stopping, seen_before = tl.load(stops + cells, sampled >= 0, 0) != 0, tl.load(seen + cells, sampled >= 0, 0)
     limit = tl.min(tl.where(stopping, tl.minimum(position + indices + 1, limit), limit))
-    reached = position + indices < limit
-    keeping = (sampled >= 0) & reached
-    limit = tl.min(tl.where(reached & (sampled == NOT_FINITE), position + indices, limit))
+    within_limit = position + indices < limit
+    keeping = (sampled >= 0) & within_limit
+    limit = tl.min(tl.where(within_limit & (sampled == NOT_FINITE), position + indices, limit))
     count = tl.sum(keeping.to(tl.int64))
-    tl.store(kept + row * kept_stride + indices, tl.where(reached, sampled, -1))
+    tl.store(kept + row * kept_stride + indices, tl.where(within_limit, sampled, -1))
     tl.store(latest + row * latest_stride, tl.max(tl.where(indices == count - 1, sampled, 0)), count > 0)
-    # Each copy of a token stores the same sum.
+    # `seen` holds twice the count. Each copy of a token stores the same sum.
     copies = tl.sum(((sampled[:, None] == sampled[None, :]) & keeping[None, :]).to(tl.int32), 1)
     tl.store(seen + cells, seen_before + 2 * copies, keeping)
     tl.store(counts + row, count)
@@ -60,9 +60,9 @@ def _launch(
     """Cut each row of `tokens` [B, n], padded with -1, at its limit or after a token that `stops` [slots, V] marks.
 
     What is left goes to `kept` [B, 16], its last token to `latest` [B], and its length to `counts` [B]. It is counted
-    in `seen` [slots, V], as `process_logits` reads that. `positions` [B] advance by that length, `lengths` are one
-    less, and a stop token lowers `limits` [B] to the position after it. NOT_FINITE ends a request too: it goes to
-    `kept`, and is not counted.
+    in `seen` [slots, V], as `process_logits` reads that. `positions` [B] advance by that length, `lengths` become
+    `positions` - 1, and a stop token lowers `limits` [B] to the position after it. NOT_FINITE ends a request too: it
+    goes to `kept`, and is not counted.
     """
     launch(
         commit_kernel, props_of(tokens), (len(tokens),),

@@ -158,7 +158,7 @@ def radix_select_kernel(
     before, now = 2 * row + (radix_pass + 1) % 2, 2 * row + radix_pass % 2
     x = load_logits(logits, row, ids, VOCAB_SIZE)
     order, weights = _order(x), tl.full([BLOCK_V], 1.0, tl.float32)
-    # The last pass writes the threshold that `kept_weights` reads, so only the block that writes it reads it.
+    # The last pass writes the threshold that `kept_weights` reads. To avoid a race, only the writer reads it there.
     if FILTER == TOP_P and radix_pass < PASSES:
         weights = kept_weights(x, row, ids, settings, maxima, thresholds, BLOCKS, PADDED_BLOCKS, False)
     earlier = histograms + (before * BLOCKS + blocks) * RADIX

@@ -32,13 +32,14 @@ def process_logits_kernel(
     sequence, present = row // length, ids < VOCAB_SIZE
     settings += sequence * SETTINGS
     table_row = tl.maximum(tl.load(slots + sequence), 0) * VOCAB_SIZE
-    raw, counts = load_raw_logits(logits, row, ids, VOCAB_SIZE), tl.load(seen + table_row + ids, present, 0)
+    # Twice the count in the reply, plus 1 for a token of the prompt.
+    raw, packed = load_raw_logits(logits, row, ids, VOCAB_SIZE), tl.load(seen + table_row + ids, present, 0)
     for index in range((row % length).to(tl.int32)):
-        counts += tl.where(ids == tl.load(drafts + sequence * draft_stride + index).to(tl.int32), 2, 0)
+        packed += tl.where(ids == tl.load(drafts + sequence * draft_stride + index).to(tl.int32), 2, 0)
     x, repetition = raw + tl.load(bias + table_row + ids, present, 0.0), tl.load(settings + REPETITION)
-    x *= tl.where(counts == 0, 1.0, tl.where(x > 0, tl.div_rn(1.0, repetition), repetition))
-    presence = tl.where(counts > 1, tl.load(settings + PRESENCE), 0.0)
-    x -= fma((counts >> 1).to(tl.float32), tl.load(settings + FREQUENCY), presence)
+    x *= tl.where(packed == 0, 1.0, tl.where(x > 0, tl.div_rn(1.0, repetition), repetition))
+    presence = tl.where(packed > 1, tl.load(settings + PRESENCE), 0.0)
+    x -= fma((packed >> 1).to(tl.float32), tl.load(settings + FREQUENCY), presence)
     x = tl.minimum(tl.maximum(x, LEAST_LOGIT), FLOAT_MAX)
     if tl.load(settings + CONSTRAINED) != 0:
         words = tl.load(masks + row * ((VOCAB_SIZE + 31) // 32) + ids // 32, present, 0)

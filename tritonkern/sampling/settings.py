@@ -90,7 +90,7 @@ def request_seed(seed: int | None, index: int) -> int:
 
 
 def row_seeds(seed: int | None, rows: int, device: torch.device) -> Tensor:
-    """`request_seed` for each row, made on the device. With None they come from torch's generator for that."""
+    """`request_seed` for each row, made on the device. With None they come from that device's torch generator."""
     if seed is None:
         return torch.randint(2**62, (rows,), device=device)
     return torch.arange(rows, device=device) * ROW_SPACING + request_seed(seed, 0)

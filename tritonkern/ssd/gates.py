@@ -10,8 +10,9 @@ from tritonkern.recurrent.chunks import softplus
 #   LOG2_DECAY  L[i], the sum of dt * A over the chunk's tokens up to and including i, in log2
 #   STEP        dt[i]
 #   WEIGHT      dt[i] * 2^(L[last] - L[i]), the token's weight in the state at the chunk's end
-#   RESIDUE     what rounding L[i] to float32 lost; unused for bf16 inputs
-LOG2_DECAY, STEP, WEIGHT, RESIDUE, GATE_ROWS = map(tl.constexpr, range(5))
+#   RESIDUE     what rounding L[i] to float32 lost; for bf16 inputs it is unused, or is nvidia.py's EARLY_DECAY
+GATE_ROWS = tl.constexpr(4)
+LOG2_DECAY, STEP, WEIGHT, RESIDUE = map(tl.constexpr, range(GATE_ROWS.value))
 
 
 @triton.jit

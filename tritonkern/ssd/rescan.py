@@ -26,18 +26,18 @@ def ssd_rescan_kernel(
     BLOCK_K: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    group, _, head, p = step_program(HEADS, HEAD_DIM)
+    sequence_block, _, head, p = step_program(HEADS, HEAD_DIM)
     n = tl.arange(0, BLOCK_K)
     has_p, has_n = p < HEAD_DIM, n < STATE_DIM
     channels, keys = head * HEAD_DIM + p, head // (HEADS // GROUPS) * STATE_DIM + n
     sources = SsdSources(x, x_stride, dt + head, dt_stride, B, B_stride, C, C_stride)
 
-    found = find_not_finite(y, cu_seqlens, group, sequences, length, channels, has_p, HEADS * HEAD_DIM)
+    found = find_not_finite(y, cu_seqlens, sequence_block, sequences, length, channels, has_p, HEADS * HEAD_DIM)
     if found == 0:
         return
     for bit in range(RESCAN_GROUP):
         if (found >> bit) & 1:
-            sequence = group * RESCAN_GROUP + bit
+            sequence = sequence_block * RESCAN_GROUP + bit
             start, end = sequence_bounds(cu_seqlens, sequence, length)
             constants = load_constants(A, dt_bias, D, D_head_stride, D_stride, head, p, has_p)
             (state,) = load_state(initial, sequence * HEADS + head, p, HEAD_DIM, STATE_DIM, BLOCK_K, True)

@@ -141,10 +141,10 @@ def ssd_scan_kernel(
     group, column = head // (HEADS // GROUPS), tl.program_id(0) % blocks * BLOCK_V
     p = column + tl.arange(0, BLOCK_V)
 
-    # Only full-length segments have a sum, so first token // segment_length is a unique index into `sums`.
     state = load_state(None if y is None else initial, sequence * HEADS + head, p, HEAD_DIM, STATE_DIM, BLOCK_K, True)
     segment_decay = 1.0
     if y is not None:
+        # Only full-length segments have a sum, so first token // segment_length is a unique index into `sums`.
         for earlier in range(start // segment_length, begin // segment_length):
             segment_head = earlier * HEADS + head
             state = _add_segment(

@@ -52,7 +52,7 @@ def decode_choice(props: DeviceProps, gemm: Gemm, stream_k: bool | None, layout:
     is_irregular = gemm.experts or gemm.k % tile.block_k
     if props.family == "rdna" and (layout.kind == "grid" or (layout.kind == "float" and is_irregular)):
         tile = Tile(block_m, 64, 128, num_warps=4, num_stages=1, occupancy=4, row_run=1)  # sliced-K would spill
-    return tile, Split(split_k=2 if stream_k else 0)
+    return tile, Split(split_k=2 if stream_k else 0)  # in decoding, the switch means split-K
 
 
 def prefill_choice(props: DeviceProps, gemm: Gemm, stream_k: bool | None, layout: Layout) -> tuple[Tile, Split]:

@@ -35,7 +35,10 @@ def decode_rows_per_cu(props: DeviceProps, gemm: Gemm, block_m: int) -> float:
 def unsliced_decode(
     gemm: Gemm, stream_k: bool | None, tile: Tile, max_block_m: int, split_k: int
 ) -> tuple[Tile, Split]:
-    """Decoding in float32 or int8, which have no sliced-K. By default a dense GEMM fills the GPU by split-K."""
+    """Decoding in float32 or int8, which have no sliced-K. By default a dense GEMM fills the GPU by split-K.
+
+    Stream-K is not batch-invariant, so in decoding the `stream_k` switch turns split-K on or off.
+    """
     splits = not gemm.experts if stream_k is None else stream_k
     return tile._replace(block_m=decode_block_m(gemm, 16, max_block_m)), Split(split_k=split_k if splits else 0)
 

@@ -8,7 +8,7 @@ from tritonkern.runtime.launch import ceil_div, ceil_pow2
 DECODE_TOKENS = 64
 # Token counts that between them reach every compiled variant.
 TOKEN_BUCKETS = tuple(1 << power for power in range(15))
-# A smaller N is computed in float32. So few outputs can all be small by chance, and miss their relative error in fp16.
+# A smaller N is computed in float32. With so few outputs, cancellation could exceed fp16's tolerance for a row.
 MIN_F16_N = 64
 
 
@@ -64,7 +64,7 @@ class Tile(NamedTuple):
     # matrix instruction's layout, and 1 suits those that pass through LDS.
     row_run: int = 16
     # The rest is for Hopper.
-    prefetch: int = 0  # the first prefetch / PREFETCH_STEPS of K is fetched while the previous kernel runs
+    prefetch: int = 0  # how much of K is fetched while the previous kernel runs, in 1 / PREFETCH_STEPS
     max_registers: int = 0  # for a thread; 0 is no limit
     serial_split_k: int = 1  # the split-K partial sums that one program computes, one after the other
 
