@@ -191,3 +191,9 @@ def test_pages_that_are_reserved_and_never_used_evict_nothing():
     device.step(100)
     device.scheduler.remove(greedy)
     assert device.run(sequence([*history, 1])) == 1
+
+
+def test_sequences_that_will_not_grow_can_fill_the_pool():
+    scheduler = Scheduler(4, 4, 100, 0)
+    scheduler.waiting.extend(sequence([first], 50) for first in range(4))
+    assert len(scheduler.schedule(100).admissions) == 4

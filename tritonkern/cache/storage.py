@@ -49,6 +49,10 @@ class Cache:
         if source != target and (tensors := [each for state in self._paged for each in state.tensors()]):
             foreach_copy([each[target] for each in tensors], [each[source] for each in tensors])
 
+    def free_saved(self) -> None:
+        self._saved.clear()
+        self.saved_logits.clear()
+
     def allocate_saved(self, number: int, logits: Tensor) -> None:
         if number not in self._saved:
             self.saved_logits[number] = torch.empty_like(logits)

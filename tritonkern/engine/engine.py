@@ -98,6 +98,7 @@ class Engine:
         self._in_flight.queue.clear()
         self._outbox.ended.clear()
         self.decoding.rows.clear()
+        self.runner.cache.free_saved()
         with on_default_streams(self.plan.devices):
             self.steps.clear()
         self.prefilling.scheduler = self._new_scheduler()

@@ -171,7 +171,7 @@ class Scheduler(Generic[S]):
         shared = match.prefix.pages[:whole] if match.prefix else []
         needed = pool.pages_for(length if sequence.shares_passes else sequence.limit) - whole
         # A page is left for each sequence that grows, so that this one is not preempted at once.
-        spare = sum(each.shares_passes for each in self.running)
+        spare = sum(each.shares_passes and len(each.pages) < pool.pages_for(each.limit) for each in self.running)
         if needed + spare + sum(not pool.users[page] for page in shared) > self._unreserved():
             return None
         pool.use(shared)
