@@ -60,7 +60,6 @@ class Emulation:
 
     def pytest_sessionfinish(self, session):
         """The whole run and the sample must each launch every kernel."""
-        gc.freeze()  # or pytest collects all those closures, several times, before it exits
         config, options = session.config, session.config.option
         is_narrowed = options.keyword or options.deselect or options.collectonly or getattr(options, "lf", False)
         is_whole = config.args_source is pytest.Config.ArgsSource.TESTPATHS and options.markexpr in ("", "sample")
