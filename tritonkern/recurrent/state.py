@@ -6,10 +6,10 @@ Slices also keep the padding small when the number of keys is no power of two.
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
 
 from tritonkern.recurrent.blocks import load_tokens
 from tritonkern.recurrent.chunks import chunk_dot, pinned_half
+from tritonkern.runtime.lang.amd import is_rdna
 
 
 @triton.jit
@@ -64,10 +64,10 @@ def transposed_slice(keys: tl.tuple, i: tl.constexpr) -> tl.tensor:
     """keys[i].T, as a dot's right operand.
 
     Triton's AMD backend converts every slice to the operand layout as soon as it is loaded. Above 128 keys that would
-    spill, so a slice is pinned, and converted only here.
+    spill on RDNA, so there a slice is pinned, and converted only here.
     """
     x = keys[i]
-    if is_hip() and len(keys) * x.shape[1] > 128 and not x.dtype.is_fp32():
+    if is_rdna() and len(keys) * x.shape[1] > 128 and not x.dtype.is_fp32():
         x = pinned_half(x)
     return x.T
 

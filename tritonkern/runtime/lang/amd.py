@@ -29,3 +29,8 @@ def chained(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
 def to_bf16_ties_away(x: tl.tensor) -> tl.tensor:
     """float32 to the nearest bf16. These GPUs convert in software: ties away take one instruction, and to even four."""
     return ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.constexpr_function
+def is_rdna() -> bool:
+    return is_hip() and tl.target_info.current_target().warp_size == 32
