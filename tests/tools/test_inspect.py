@@ -29,11 +29,11 @@ def inspect(*arguments):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=["gfx90a", "gfx1151"])
+@pytest.fixture(scope="module")
 def target(request):
-    if request.config.getoption("--gpu"):
-        pytest.skip("compiling for AMD needs no GPU, so it runs without --gpu")
-    return request.param
+    if not (arch := request.config.getoption("--emulate")):
+        pytest.skip("compiles every kernel, so it runs with `--emulate ARCH tests/tools/test_inspect.py`")
+    return arch
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +65,7 @@ def test_every_format_and_compute_dtype_is_in_the_sample(rows):
     assert {"float32-matmul", "stream-k-matmul"} <= {row["role"] for row in rows}
 
 
+@pytest.mark.launches_nothing
 def test_rows_are_quantized_both_whole_and_in_segments_in_the_sample():
     cases = (case for case in all_cases(torch.device("meta"), REAL) if case.role == "q8_1-matmul")
     launches = (launch for case in cases for launch in case.launches(KNOWN_DEVICES["gfx90a"]))
@@ -104,13 +105,13 @@ def test_filters_narrow_the_table(target, rows):
     assert "share" not in table[0]
 
 
-@pytest.mark.parametrize("target", ["gfx90a"], indirect=True)
 def test_a_file_gives_its_own_kernels(target, tmp_path):
     write_gguf(resized("mamba2-tiny", pattern="M"), tmp_path / "tiny.gguf")
     rows = json.loads(inspect(str(tmp_path / "tiny.gguf"), "--target", target, "--name", "expand_rows", "--json"))
     assert {(row["role"], row["format"]) for row in rows} == {("model", "Q6_K")}
 
 
+@pytest.mark.launches_nothing
 def test_a_bad_request_gets_one_line(device, capsys):
     assert main(["inspect", "--target", "gfx90a", "--format", "Q9_9"]) == 1
     assert "quant type Q9_9 is not supported" in capsys.readouterr().err

@@ -151,7 +151,7 @@ def test_chat_samples_as_the_file_recommends_unless_a_flag_says_otherwise(run, s
     for arguments in ["chat"], ["chat", "--temp", 0, "--repeat-penalty", 1], ["generate"]:
         assert run(*arguments, "model.gguf", stdin=b"hi\n")[:2] == (0, "a\n")
     expected = [Sampling(0.5, 20, repetition_penalty=1.25), Sampling(0, 20), Sampling()]
-    assert [request.sampling for request in requests] == expected
+    assert [request.sampling.row() for request in requests] == [each.row() for each in expected]
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
