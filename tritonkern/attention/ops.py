@@ -138,5 +138,6 @@ def attention(
         raise ValueError("decoding takes sequences of one length, and no cu_seqlens")
     if not scale > 0 or window < 0:
         raise ValueError(f"scale is {scale} and window {window}; expected a positive number, and 0 or more")
-    paged: tuple[Any, ...] = *cache, *batch
-    return _op(q, *paged, scale, decoding, window, None if sinks is None else sinks.contiguous(), value_dim)
+    sinks = None if sinks is None else sinks.contiguous()
+    arguments: list[Any] = [q, *cache, *batch, scale, decoding, window, sinks, value_dim]
+    return _op(*arguments)

@@ -183,6 +183,6 @@ def rope_and_store(
     frequencies, interleaved = (rope.frequencies.contiguous(), rope.interleaved) if rope else (None, False)
     gains, eps = (norm.gains.contiguous(), norm.eps) if norm else (None, 0.0)
     rotated_q = q.new_empty(q.shape, dtype=dtype) if rope or norm or q.dtype != dtype else None
-    paged: tuple[Any, ...] = *cache, *batch
-    _op(q, k, v, *paged, frequencies, interleaved, gains, eps, rotated_q)
+    arguments: list[Any] = [q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated_q]
+    _op(*arguments)
     return q if rotated_q is None else rotated_q

@@ -104,13 +104,13 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
 
 
 def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: Any, batch: Any, *rest: Any) -> Tensor:
-    rotated, ((frequencies, interleaved), (gains, eps)) = torch.empty_like(q), rest
-    attention_reference.rope_and_store(q, k, v, *cache, *batch, frequencies, interleaved, gains, eps, rotated)
+    rotated, (rope, norm) = torch.empty_like(q), rest
+    attention_reference.rope_and_store(*[q, k, v, *cache, *batch, *rope, *norm, rotated])
     return rotated
 
 
 def _attention_reference(q: Tensor, cache: Any, batch: Any, scale: float, decoding: bool) -> Tensor:
-    return attention_reference.attention(q, *cache, *batch, scale, decoding, 0, None, q.shape[3])
+    return attention_reference.attention(*[q, *cache, *batch, scale, decoding, 0, None, q.shape[3]])
 
 
 def _by_token(function: Function) -> Function:
