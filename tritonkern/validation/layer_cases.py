@@ -110,7 +110,8 @@ def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: Any, batch: Any, *re
 
 
 def _attention_reference(q: Tensor, cache: Any, batch: Any, scale: float, decoding: bool) -> Tensor:
-    return attention_reference.attention(*[q, *cache, *batch, scale, decoding, 0, None, q.shape[3]])
+    arguments: list[Any] = [q, *cache, *batch, scale, decoding, 0, None, q.shape[3]]
+    return attention_reference.attention(*arguments)
 
 
 def _by_token(function: Function) -> Function:
