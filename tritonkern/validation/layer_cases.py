@@ -105,7 +105,8 @@ def _delta(inputs: Inputs, sizes: Preset, length: int) -> Iterator[Case]:
 
 def _rope_reference(q: Tensor, k: Tensor, v: Tensor, cache: Any, batch: Any, *rest: Any) -> Tensor:
     rotated, (rope, norm) = torch.empty_like(q), rest
-    attention_reference.rope_and_store(*[q, k, v, *cache, *batch, *rope, *norm, rotated])
+    arguments: list[Any] = [q, k, v, *cache, *batch, *rope, *norm, rotated]
+    attention_reference.rope_and_store(*arguments)
     return rotated
 
 
